@@ -1,0 +1,6 @@
+"""The agents. Each file holds one algorithm's settings, acting, losses and update, in that order."""
+
+from hotloop.agents.dqn import DQN
+from hotloop.agents.ppo import PPO
+
+__all__ = ["DQN", "PPO"]

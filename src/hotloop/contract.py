@@ -1,0 +1,127 @@
+"""What the trainer and an agent may assume about each other. Everything here is in training units."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+
+from hotloop.trees import Tree
+
+Metrics: TypeAlias = dict[str, Tensor]
+Work: TypeAlias = Callable[[], Metrics | None]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One environment's spaces, after `hotloop.spaces` has converted them."""
+
+    observation_space: gym.Space
+    action_space: gym.Space
+    masked: bool = False  # whether the environment says which actions are legal
+
+
+@dataclass(frozen=True)
+class Run:
+    device: torch.device
+    num_envs: int
+    seed: int
+
+
+class Clock(NamedTuple):
+    """Environment steps, summed over the parallel environments."""
+
+    previous: int  # before the latest batch of steps
+    steps: int
+    total: int  # the length that schedules follow
+
+
+class Decision(NamedTuple):
+    action: Tree
+    carry: Tree = None
+    extras: Tree = None
+
+
+class Step(NamedTuple):
+    """One step of every environment. The tensors are reused afterwards, so copy what you keep."""
+
+    obs: Tree
+    action: Tree
+    reward: Tensor
+    next_obs: Tree  # the true successor, also at the end of an episode
+    terminated: Tensor
+    truncated: Tensor
+    valid: Tensor  # False on an autoreset's filler row
+    next_legal: Tensor | None
+    extras: Tree  # whatever `act` kept
+
+
+class Controller(nn.Module, ABC):
+    """The part of an agent that acts. Its methods change nothing but the generator."""
+
+    actor_keys: tuple[str, ...] | None = None  # the keys of a Dict observation that `act` reads, if not all
+
+    def initial_carry(self, n: int) -> Tree:
+        """What `act` passes from one step to the next, for `n` environments."""
+        return None
+
+    @abstractmethod
+    def act(
+        self,
+        obs: Tree,
+        carry: Tree,
+        first: Tensor,
+        generator: torch.Generator,
+        explore: bool,
+        legal: Tensor | None = None,
+    ) -> Decision:
+        """Choose actions. Rows where `first` is set begin an episode, and must ignore their carry."""
+
+    @abstractmethod
+    def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
+        """The expected discounted return of each row, in the environment's reward units."""
+
+
+class Agent(nn.Module, ABC):
+    """A controller with its memory and optimiser. All that changes is in `state_dict()`."""
+
+    controller: Controller
+
+    @abstractmethod
+    def observe(self, step: Step) -> None:
+        """Remember a step. This is captured."""
+
+    @abstractmethod
+    def due(self, clock: Clock) -> Iterable[Work]:
+        """The bound methods to run now, as a pure function of the clock. Each is captured once.
+
+        A method that returns metrics counts as one update; housekeeping returns None.
+        """
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Treat every running episode as truncated at its last step: the environments are restarting."""
+
+    def anneal(self, clock: Clock) -> None:
+        """Write the scheduled values into their tensors."""
+
+    def report(self, metrics: dict[str, float]) -> dict[str, float]:
+        """More figures for a row of the log. This runs on the host, and may read tensors."""
+        return {}
+
+
+class Algorithm(Protocol):
+    """Settings that build an agent.
+
+    Two members are optional: `default_num_envs`, and `resolved(spec)`, which gives a copy with the
+    settings that depend on the spaces filled in. That copy is what a checkpoint records.
+    """
+
+    def controller(self, spec: Spec) -> Controller:
+        """All that a saved policy needs, on the CPU."""
+
+    def build(self, spec: Spec, run: Run) -> Agent:
+        """The whole agent, on `run.device`."""

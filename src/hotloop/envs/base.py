@@ -1,0 +1,80 @@
+"""The contract that every environment meets, in the environment's own units."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import torch
+from torch import Tensor
+
+from hotloop.errors import EnvError
+from hotloop.spaces.structure import checked_arrays, space_tree
+from hotloop.trees import Tree, tree_items
+
+
+class Outcome(NamedTuple):
+    """One step of every environment, as [num_envs, ...]. The next step may overwrite these tensors."""
+
+    obs: Tree  # what to act on next: after an episode's end, the first observation of the next
+    next_obs: Tree  # the true successor: at an episode's end, its final observation
+    reward: Tensor  # float32
+    terminated: Tensor  # bool
+    truncated: Tensor  # bool
+    valid: Tensor  # bool: False on a filler row, which only resets its environment, and has reward 0
+    success: Tensor | None = None  # bool, read on an episode's last step
+    legal: Tensor | None = None  # bool [num_envs, actions], for `obs`
+    next_legal: Tensor | None = None  # for `next_obs`
+
+
+class TensorEnv(ABC):
+    """A batch of environments that reset themselves, and that speak in tensors on `device`.
+
+    A simulator on the device defines `reset` and `step`. One on the host can also split the step into
+    `send` and `collect`, so that its caller is free in between.
+    """
+
+    num_envs: int
+    observation_space: gym.Space  # of one environment
+    action_space: gym.Space
+    device: torch.device
+    reports_success: bool = False
+    reuses_outcome: bool = False  # True promises the same tensors from every step, which saves copying them
+
+    @abstractmethod
+    def reset(self, seed: int) -> tuple[Tree, Tensor | None]:
+        """Start every episode, environment i from `seed + i`. Returns observations and legal actions."""
+
+    @abstractmethod
+    def step(self, action: Tree) -> Outcome: ...
+
+    def send(self, action: Tree) -> None:
+        self._sent = action
+
+    def collect(self) -> Outcome:
+        return self.step(self._sent)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """All that the running episodes depend on, as tensors, arrays and JSON values; or None if unknown."""
+        return None
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Continue from `state_dict()`, after a `reset`. Returns whether that worked."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Release the simulators. Calling it twice is harmless."""
+
+
+def check_start(env: TensorEnv, start: Any) -> tuple[Tree, Tensor | None]:
+    """Refuse what `env.reset` returned unless it meets the contract."""
+    if not isinstance(start, tuple) or len(start) != 2 or not isinstance(start[1], Tensor | None):
+        raise EnvError("A TensorEnv's reset must return (observations, legal actions or None).")
+    checked_arrays(space_tree(env.observation_space, "observation_space"), start[0], batched=True)
+    for path, leaf in tree_items({"obs": start[0], "legal": start[1]}):
+        if (
+            not isinstance(leaf, Tensor)
+            or len(leaf) != env.num_envs
+            or leaf.device.type != torch.device(env.device).type
+        ):
+            raise EnvError(f"A TensorEnv's {path} must be a tensor on {env.device} with {env.num_envs} rows.")
+    return start

@@ -1,0 +1,200 @@
+"""ViZDoom, with one process for each engine."""
+
+import difflib
+import importlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+
+from hotloop.envs.host import HostEnv
+from hotloop.errors import EnvError
+from hotloop.runtime.devices import DeviceLike, resolve_device
+from hotloop.runtime.settings import require_count
+from hotloop.trees import Tree
+
+REPLY_SECONDS = 30  # an engine that is silent for this long counts as dead
+EXIT_SECONDS = 2  # how long engines get to close themselves before they are killed
+
+
+def is_doom(name: str) -> bool:
+    return name.lower().startswith("vizdoom") or name.lower().endswith(".cfg")
+
+
+class Doom(HostEnv):
+    """A bundled scenario by its Gymnasium id, or a `.cfg` file. Observations are 3 x 72 x 128 uint8 frames.
+
+    Actions are as in ViZDoom's Gymnasium wrapper: 0 is idle, and the rest count the buttons backwards.
+    The engine shows nothing once an episode has ended, so the final observation is the last real frame.
+    """
+
+    def __init__(
+        self, scenario: str | os.PathLike[str], num_envs: int = 1, *, frame_skip: int = 4, device: DeviceLike = "auto"
+    ) -> None:
+        require_count(1, num_envs=num_envs, frame_skip=frame_skip)
+        try:
+            import vizdoom
+
+            from hotloop.envs import doom_worker
+        except ImportError:
+            raise EnvError('Doom needs the doom extra. In the hotloop folder, run: pip install ".[doom]"') from None
+        name = os.fspath(scenario)
+        path, overrides = _find_scenario(name, Path(vizdoom.scenarios_path))
+        one_at_a_time = overrides.pop("max_buttons_pressed", 1) == 1
+        try:
+            game = {"config": path.read_text("utf-8-sig"), "folder": str(path.parent), "overrides": overrides}
+            buttons = doom_worker.configure(**game).get_available_buttons()  # type: ignore[arg-type]
+        except (OSError, ValueError) as error:
+            raise EnvError(
+                f"Cannot use the Doom scenario {name!r}: {error}. Correct it, and save it as UTF-8."
+            ) from None
+        if not buttons:
+            raise EnvError(f"The Doom scenario {name!r} has no available_buttons. List some in it.")
+        self._is_delta = np.array([vizdoom.is_delta_button(button) for button in buttons])
+        actions = _action_space(self._is_delta, one_at_a_time)
+        super().__init__(num_envs, Box(0, 255, doom_worker.FRAME, np.uint8), actions, resolve_device(device))
+
+        self._engines: list[_Engine] = []
+        folder = Path(tempfile.mkdtemp(prefix="hotloop-doom-"))
+        self._shut_down = weakref.finalize(self, _shut_down, self._engines, folder)
+        self._frames = np.asarray(np.memmap(folder / "frames", np.uint8, "w+", shape=self.host.obs.shape))
+        for i in range(num_envs):
+            self._engines.append(_Engine(doom_worker.__file__, folder / str(i)))
+            self._engines[i].send(
+                {"game": game, "frames": str(folder / "frames"), "index": i, "frame_skip": frame_skip}
+            )
+
+    def _reset(self, seed: int) -> None:
+        self._ask([int(seed) + i for i in range(self.num_envs)])
+        self._replies()
+        self.host.obs[:] = self._frames
+
+    def _send(self, action: Tree) -> None:
+        parts = action if isinstance(action, dict) else {"continuous" if self._is_delta.all() else "binary": action}
+        held = np.zeros((self.num_envs, len(self._is_delta)))
+        held[:, self._is_delta] = parts.get("continuous", 0)
+        if (binary := parts.get("binary")) is not None:
+            backwards = np.arange((~self._is_delta).sum(), 0, -1)
+            held[:, ~self._is_delta] = binary[:, None] == backwards if binary.ndim == 1 else binary
+        self._ask(held.tolist())
+
+    def _collect(self) -> None:
+        host = self.host
+        host.reward[:], host.terminated[:], host.truncated[:] = zip(*self._replies(), strict=True)
+        ended = host.terminated | host.truncated
+        last_frames = host.obs[ended]
+        host.obs[:] = host.next_obs[:] = self._frames
+        host.next_obs[ended] = last_frames
+
+    def _ask(self, requests: list[Any]) -> None:
+        if not self._shut_down.alive:
+            raise EnvError("These Doom engines are closed. Build a new environment, or load the last checkpoint.")
+        for engine, request in zip(self._engines, requests, strict=True):
+            engine.send(request)
+
+    def _replies(self) -> list[Any]:
+        replies = []
+        for i, engine in enumerate(self._engines):
+            replies.append(reply := engine.receive())
+            if isinstance(reply, str):
+                self.close()
+                raise EnvError(f"Doom engine {i} has stopped ({reply}). Save the run, and load it to go on.")
+        return replies
+
+    def close(self) -> None:
+        self._shut_down()
+
+
+class _Engine:
+    """One worker, in a session of its own so that Ctrl-C leaves the closing to us."""
+
+    def __init__(self, script: str, folder: Path) -> None:
+        folder.mkdir()  # the engine writes its settings into its working folder
+        self.connection, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", script, str(theirs.fileno())],
+                cwd=folder,
+                env=os.environ
+                | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.connection.settimeout(REPLY_SECONDS)
+        self.lines = self.connection.makefile("rb")
+        self.unanswered = -1  # the first message, the set-up, gets no reply
+
+    def send(self, message: object) -> None:
+        self.unanswered += 1
+        with suppress(OSError):  # `receive` reports a dead worker
+            self.connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> Any:
+        """The reply to the latest request, or a string that says what went wrong."""
+        reply: Any = "nothing was asked of it"
+        while self.unanswered:  # more than one after an interrupted step
+            try:
+                line = self.lines.readline()
+            except OSError as error:
+                return str(error)
+            self.unanswered -= 1
+            if isinstance(reply := json.loads(line) if line else "its process has ended", str):
+                break
+        return reply
+
+
+def _shut_down(engines: list[_Engine], folder: Path) -> None:
+    for engine in engines:
+        with suppress(OSError):
+            engine.connection.shutdown(socket.SHUT_RDWR)  # unlike close, this also works past a fork
+        engine.lines.close()
+        engine.connection.close()
+    deadline = time.monotonic() + EXIT_SECONDS
+    for engine in engines:
+        with suppress(subprocess.TimeoutExpired):
+            engine.process.wait(max(0, deadline - time.monotonic()))
+        if engine.process.returncode != 0:
+            with suppress(ProcessLookupError):
+                os.killpg(engine.process.pid, signal.SIGKILL)
+            engine.process.wait()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _find_scenario(name: str, bundled: Path) -> tuple[Path, dict[str, Any]]:
+    """The `.cfg` file, and the settings that an id lays over it."""
+    if name.lower().endswith(".cfg"):
+        for path in (Path(name).expanduser(), bundled / name):
+            if path.is_file():
+                return path.resolve(), {}
+        raise EnvError(f"There is no Doom scenario file {name!r}. Check the path.")
+    importlib.import_module("vizdoom.gymnasium_wrapper")
+    known = {key: spec.kwargs for key, spec in gym.registry.items() if "scenario_config_file" in spec.kwargs}
+    if name not in known:
+        nearest = ", ".join(difflib.get_close_matches(name, known, cutoff=0))
+        raise EnvError(f"There is no Doom scenario {name!r}. The nearest ids are {nearest}; a .cfg path works too.")
+    overrides = dict(known[name])
+    return bundled / overrides.pop("scenario_config_file"), overrides
+
+
+def _action_space(is_delta: np.ndarray, one_at_a_time: bool) -> gym.Space:
+    deltas, binaries = int(is_delta.sum()), int((~is_delta).sum())
+    parts: dict[str, gym.Space] = {}
+    if binaries:
+        parts["binary"] = Discrete(binaries + 1) if one_at_a_time else MultiBinary(binaries)
+    if deltas:
+        parts["continuous"] = Box(-np.inf, np.inf, (deltas,))
+    return Dict(parts) if len(parts) > 1 else next(iter(parts.values()))

@@ -1,0 +1,134 @@
+"""What every simulator on the host shares: one staging buffer, and one copy to the device per step."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
+from torch import Tensor
+
+from hotloop.envs.base import Outcome, TensorEnv
+from hotloop.errors import EnvError, SpaceError
+from hotloop.spaces.structure import category_counts, example_of, flat_mask, space_tree
+from hotloop.trees import Tree, tree_leaves, tree_map
+
+_ALIGNMENT = 64
+
+
+class HostEnv(TensorEnv):
+    """Subclasses write each step into `host`, an `Outcome` of NumPy arrays."""
+
+    reuses_outcome = True
+
+    def __init__(
+        self, num_envs: int, observation_space: gym.Space, action_space: gym.Space, device: torch.device
+    ) -> None:
+        space_tree(observation_space, "observation_space")
+        space_tree(action_space, "action_space")
+        self.num_envs, self.device = num_envs, device
+        self.observation_space, self.action_space = observation_space, action_space
+        self.masked = False
+        obs, flag = example_of(observation_space), torch.zeros((), dtype=torch.bool)
+        maskable = isinstance(action_space, Discrete | MultiDiscrete)
+        counts = category_counts(action_space) if maskable else np.zeros(0, int)
+        self._mask_starts, legal = np.cumsum(counts) - counts, flag.new_zeros(int(counts.sum()))
+        example = Outcome(obs, obs, torch.zeros((), dtype=torch.float32), flag, flag, flag, flag, legal, legal)
+
+        size = sum(_padded(x.nbytes * num_envs) for x in tree_leaves(example))
+        self._staged = torch.zeros(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self._uploaded = self._staged.to(device)
+        self._copied = torch.cuda.Event() if device.type == "cuda" else None
+        self.host: Any = tree_map(Tensor.numpy, _carve(self._staged, example, num_envs))
+        self._outcome: Outcome = _carve(self._uploaded, example, num_envs)
+        self._unmasked = self._outcome._replace(legal=None, next_legal=None)
+        self.host.valid[:] = True
+
+    @abstractmethod
+    def _reset(self, seed: int) -> None:
+        """Write `host.obs`, and `host.legal` after setting `masked`."""
+
+    @abstractmethod
+    def _send(self, action: Tree) -> None: ...
+
+    @abstractmethod
+    def _collect(self) -> None: ...
+
+    def reset(self, seed: int) -> tuple[Tree, Tensor | None]:
+        self._await_upload()
+        self._reset(seed)
+        outcome = self._upload()
+        return outcome.obs, outcome.legal
+
+    def step(self, action: Tree) -> Outcome:
+        self.send(action)
+        return self.collect()
+
+    def send(self, action: Tree) -> None:
+        self._send(tree_map(lambda x: x.cpu().numpy().copy(), action))
+
+    def collect(self) -> Outcome:
+        self._await_upload()
+        self._collect()
+        return self._upload()
+
+    def _await_upload(self) -> None:
+        if self._copied is not None:
+            self._copied.synchronize()
+
+    def _upload(self) -> Outcome:
+        if self.masked:
+            stuck = ~np.logical_or.reduceat(self.host.legal, self._mask_starts, axis=1).all(1)
+            if stuck.any():
+                raise EnvError(
+                    f"Environment {stuck.argmax()} has no legal action in a running episode. "
+                    "End the episode there, or make one action legal."
+                )
+        if self._uploaded is not self._staged:
+            self._uploaded.copy_(self._staged, non_blocking=True)
+            if self._copied is not None:
+                self._copied.record(torch.cuda.current_stream(self.device))
+        return self._outcome if self.masked else self._unmasked
+
+    def _offers_mask(self, info: Mapping[str, Any]) -> bool:
+        if "action_mask" in info and not len(self._mask_starts):
+            raise SpaceError(f"info['action_mask'] needs Discrete or MultiDiscrete actions, not {self.action_space}.")
+        return "action_mask" in info
+
+    def _checked_mask(self, mask: Any, final: bool = False) -> np.ndarray:
+        """One environment's mask. An episode's final observation need not have one."""
+        width = self.host.legal.shape[1]
+        if mask is None and final:
+            return np.ones(width, dtype=bool)
+        if mask is None or len(row := flat_mask(mask)) != width:
+            raise EnvError(f"info['action_mask'] must hold {width} flags on every step, but is {mask!r}.")
+        return row
+
+
+def put(target: Tree, rows: Any, values: Tree) -> None:
+    """Write observations into `rows` of the staged arrays."""
+    if type(target) is not np.ndarray:
+        try:
+            tree_map(lambda part, value: put(part, rows, value), target, values)
+        except (KeyError, IndexError, TypeError) as error:
+            raise EnvError(f"An observation lacks a part that observation_space declares: {error!r}.") from None
+    elif np.shape(values) == target[rows].shape:
+        target[rows] = values
+    else:
+        raise EnvError(
+            f"An observation has shape {np.shape(values)}, but observation_space declares "
+            f"{target[rows].shape}. Correct the one or the other."
+        )
+
+
+def _padded(size: int) -> int:
+    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
+
+
+def _carve(buffer: Tensor, example: Tree, rows: int) -> Tree:
+    """Typed views of consecutive parts of a byte buffer."""
+    parts = iter(buffer.split([_padded(x.nbytes * rows) for x in tree_leaves(example)]))
+    return tree_map(lambda x: next(parts)[: x.nbytes * rows].view(x.dtype).view(rows, *x.shape), example)

@@ -1,0 +1,127 @@
+"""Ordinary Gymnasium environments, stepped one after another."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from hotloop.envs.host import HostEnv, put
+from hotloop.errors import EnvError
+from hotloop.trees import Tree, tree_leaves, tree_map
+
+
+class SingleEnvs(HostEnv):
+    """Resets each environment within the step that ends its episode, so there are no filler rows."""
+
+    def __init__(self, envs: Sequence[gym.Env], device: torch.device) -> None:
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise EnvError("The factory returned the same environment twice. Make a new one on each call.")
+        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, device)
+        self.envs = list(envs)
+        # For an environment that has just been reset: the seed or the generator state that it was reset from.
+        self._began_from: list[int | dict[str, Any] | None] = [None] * len(envs)
+
+    def _reset(self, seed: int) -> None:
+        for i in range(self.num_envs):
+            self._begin(i, seed + i)
+
+    def _begin(self, i: int, seed: int | None = None) -> None:
+        env = self.envs[i]
+        self._began_from[i] = dict(env.np_random.bit_generator.state) if seed is None else seed
+        obs, info = env.reset(seed=seed)
+        put(self.host.obs, i, obs)
+        self.masked = self.masked or (seed is not None and self._offers_mask(info))
+        if self.masked:
+            self.host.legal[i] = self._checked_mask(info.get("action_mask"))
+
+    def _send(self, action: Tree) -> None:
+        if type(action) is np.ndarray:
+            self._actions = action.tolist() if action.ndim == 1 and action.dtype.kind == "i" else action
+        else:
+            self._actions = [tree_map(lambda x: x[i], action) for i in range(self.num_envs)]  # noqa: B023
+
+    def _collect(self) -> None:
+        host = self.host
+        for i, env in enumerate(self.envs):
+            self._began_from[i] = None
+            obs, host.reward[i], terminated, truncated, info = env.step(self._actions[i])
+            host.terminated[i], host.truncated[i] = terminated, truncated
+            put(host.next_obs, i, obs)
+            ended = terminated or truncated
+            if self.masked:
+                host.legal[i] = host.next_legal[i] = self._checked_mask(info.get("action_mask"), final=ended)
+            if ended:
+                success = info.get("success", info.get("is_success"))
+                host.success[i] = bool(success)
+                self.reports_success |= success is not None
+                self._begin(i)
+            else:
+                put(host.obs, i, obs)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        states = [self._state_of(i) for i in range(self.num_envs)]
+        return None if None in states else {"envs": states, "obs": tree_leaves(self.host.obs)}
+
+    def _state_of(self, i: int) -> dict[str, Any] | None:
+        env = self.envs[i]
+        if all(hasattr(layer, "state_dict") or type(layer) in _KNOWN_WRAPPERS for layer in _layers(env)):
+            layers = [_KNOWN_WRAPPERS.get(type(x), type(x)).state_dict(x) for x in _layers(env)]
+            return {"layers": layers, "generator": env.np_random.bit_generator.state}
+        return None if self._began_from[i] is None else {"began_from": self._began_from[i]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        for i, (env, saved) in enumerate(zip(self.envs, state["envs"], strict=True)):
+            if "layers" in saved:
+                layers = [(_KNOWN_WRAPPERS.get(type(x), type(x)), x) for x in _layers(env)]
+                if len(layers) != len(saved["layers"]) or not all(hasattr(k, "load_state_dict") for k, _ in layers):
+                    return False
+                for (kind, layer), part in zip(layers, saved["layers"], strict=True):
+                    kind.load_state_dict(layer, part)
+                env.np_random.bit_generator.state = saved["generator"]
+                for array, rows in zip(tree_leaves(self.host.obs), state["obs"], strict=True):
+                    array[i] = rows[i]
+                self._began_from[i] = None
+            elif isinstance(saved["began_from"], int):
+                self._begin(i, saved["began_from"])
+            else:
+                env.np_random.bit_generator.state = saved["began_from"]
+                self._begin(i)
+        # A reset that draws on anything but np_random gives itself away here.
+        return all(map(np.array_equal, tree_leaves(self.host.obs), state["obs"]))
+
+    def close(self) -> None:
+        while self.envs:
+            self.envs.pop().close()
+
+
+class _Stateless:
+    @staticmethod
+    def state_dict(wrapper: gym.Wrapper) -> None:
+        return None
+
+    @staticmethod
+    def load_state_dict(wrapper: gym.Wrapper, state: None) -> None:
+        return None
+
+
+class _TimeLimit:
+    @staticmethod
+    def state_dict(wrapper: Any) -> int:
+        return wrapper._elapsed_steps
+
+    @staticmethod
+    def load_state_dict(wrapper: Any, state: int) -> None:
+        wrapper._elapsed_steps = state
+
+
+# The wrappers that gymnasium.make adds, and how to save each.
+_KNOWN_WRAPPERS: dict[type, Any] = {OrderEnforcing: _Stateless, PassiveEnvChecker: _Stateless, TimeLimit: _TimeLimit}
+
+
+def _layers(env: gym.Env) -> Iterator[gym.Env]:
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from _layers(env.env)

@@ -1,0 +1,86 @@
+"""Gymnasium vector environments, in all three autoreset modes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+
+from hotloop.envs.host import HostEnv, put
+from hotloop.errors import EnvError
+from hotloop.trees import Tree, tree_map
+
+EVERY_ROW = slice(None)
+
+
+class VectorAdapter(HostEnv):
+    def __init__(self, env: VectorEnv, device: torch.device) -> None:
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, device)
+        self.env = env
+        # Metadata is shared between instances in some releases, so it can name another environment's mode.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._awaiting_reset = np.zeros(env.num_envs, dtype=bool)
+
+    def _reset(self, seed: int) -> None:
+        obs, info = self.env.reset(seed=seed)
+        self._awaiting_reset[:] = False
+        self.masked = self._offers_mask(info)
+        put(self.host.obs, EVERY_ROW, obs)
+        self._put_masks(self.host.legal, ~self._awaiting_reset, info)
+
+    def _send(self, action: Tree) -> None:
+        self._action = action
+        if isinstance(self.env, AsyncVectorEnv):
+            self.env.step_async(action)
+
+    def _collect(self) -> None:
+        host, env = self.host, self.env
+        step = env.step_wait() if isinstance(env, AsyncVectorEnv) else env.step(self._action)
+        obs, reward, host.terminated[:], host.truncated[:], info = step
+        host.valid[:] = ~self._awaiting_reset
+        host.reward[:] = np.where(host.valid, reward, 0)
+        put(host.obs, EVERY_ROW, obs)
+        put(host.next_obs, EVERY_ROW, obs)
+        ended = host.terminated | host.truncated
+        self._put_masks(host.legal, ~ended, info)
+        host.next_legal[:] = host.legal
+        if self.mode is AutoresetMode.NEXT_STEP:
+            self._awaiting_reset = ended
+        if ended.any():
+            self._end_episodes(ended, info)
+
+    def _end_episodes(self, ended: np.ndarray, info: dict[str, Any]) -> None:
+        host = self.host
+        final_info = info.get("final_info", {}) if self.mode is AutoresetMode.SAME_STEP else info
+        success = final_info.get("success", final_info.get("is_success"))
+        host.success[:] = False if success is None else success
+        self.reports_success |= success is not None
+        self._put_masks(host.next_legal, ended, final_info, final=True)
+
+        if self.mode is AutoresetMode.NEXT_STEP:
+            host.legal[ended] = True  # the filler step ignores its action
+            return
+        if self.mode is AutoresetMode.DISABLED:
+            obs, info = self.env.reset(options={"reset_mask": ended.copy()})
+            put(host.obs, ended, tree_map(lambda _, x: x[ended], host.obs, obs))
+        elif "final_obs" not in info:
+            raise EnvError(
+                "The vector environment says that it resets within the same step, but gives no "
+                "info['final_obs']. Declare its true autoreset_mode, or pass an id or a factory instead."
+            )
+        else:
+            finals = info["final_obs"]  # an object array, or dense arrays in native vector environments
+            for i in np.flatnonzero(ended):
+                final = finals[i] if isinstance(finals, np.ndarray) else tree_map(lambda x: x[i], finals)  # noqa: B023
+                put(host.next_obs, i, final)
+        self._put_masks(host.legal, ended, info)
+
+    def _put_masks(self, target: np.ndarray, rows: np.ndarray, info: dict[str, Any], final: bool = False) -> None:
+        if self.masked:
+            given = info.get("_action_mask", np.full(self.num_envs, "action_mask" in info))
+            for i in np.flatnonzero(rows):
+                target[i] = self._checked_mask(info["action_mask"][i] if given[i] else None, final)
+
+    def close(self) -> None:
+        self.env.close()

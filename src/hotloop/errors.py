@@ -1,0 +1,59 @@
+"""What hotloop raises and warns with. Every message names the cause and the remedy."""
+
+import warnings
+
+
+class HotloopError(Exception):
+    """The base of every error that hotloop raises on purpose."""
+
+
+class SettingError(HotloopError, ValueError):
+    """A setting is out of range, or contradicts another."""
+
+
+class SpaceError(HotloopError, ValueError):
+    """A space is not supported, or a value does not belong to its space."""
+
+
+class FieldError(HotloopError, ValueError):
+    """A field is missing, unknown or misshapen."""
+
+
+class SlotError(HotloopError, IndexError):
+    """An index names no stored row."""
+
+
+class EmptyReplayError(HotloopError, RuntimeError):
+    """There is nothing to sample."""
+
+
+class CapacityError(HotloopError, MemoryError):
+    """The storage asked for does not fit in memory."""
+
+
+class DeviceError(HotloopError, RuntimeError):
+    """A device is absent, or is not the one that an object was built on."""
+
+
+class CaptureError(HotloopError, RuntimeError):
+    """A function does something that a CUDA graph cannot repeat."""
+
+
+class NonFiniteError(HotloopError, FloatingPointError):
+    """A NaN or an infinity was met, and was kept out of the weights and the replay."""
+
+
+class EnvError(HotloopError, RuntimeError):
+    """An environment cannot be built, or has failed."""
+
+
+class CheckpointError(HotloopError, RuntimeError):
+    """Saved state is damaged, foreign or too new, or cannot be written."""
+
+
+class HotloopWarning(UserWarning):
+    """The category of every warning that hotloop gives."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, HotloopWarning, stacklevel=3)

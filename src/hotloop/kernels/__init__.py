@@ -1,0 +1,37 @@
+"""The replay's kernels, three times: Triton for CUDA, Numba for the CPU, and plain torch as the reference."""
+
+import functools
+import importlib
+
+import torch
+
+from hotloop.errors import warn
+from hotloop.kernels import reference
+from hotloop.kernels.layout import Kernels
+from hotloop.kernels.selfcheck import disagreement
+
+_NAMES = {"cuda": "Triton", "cpu": "Numba", "reference": "plain torch"}
+
+
+@functools.cache
+def kernels_for(device: torch.device) -> Kernels:
+    """The fastest back end that works on `device`. Falling back to plain torch brings one warning."""
+    if device.type not in ("cuda", "cpu"):
+        return reference
+    try:
+        kernels: Kernels = importlib.import_module(f"hotloop.kernels.{device.type}")
+        wrong = disagreement(kernels, device) if device.type == "cuda" else None
+        if wrong is None:
+            return kernels
+        problem = f"their {wrong} differ from the reference's"
+    except Exception as error:  # a missing package, compiler or driver feature: each has its own error type
+        problem = f"{type(error).__name__}: {error}"
+    warn(
+        f"The {_NAMES[device.type]} kernels cannot be used on {device} ({problem}). The replay runs on "
+        "plain torch instead, with the same results but slower. `hotloop doctor` shows the versions in use."
+    )
+    return reference
+
+
+def kernel_name(kernels: Kernels) -> str:
+    return _NAMES[kernels.__name__.rpartition(".")[2]]

@@ -1,0 +1,295 @@
+"""The kernels in Triton, for CUDA. `layout.Kernels` says what each one does.
+
+A batch is a few hundred rows, so time goes on launches and on the latency of dependent loads. Each row's
+32 children are one warp-wide load, and programs are small so that a batch spreads over the whole card.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hotloop.kernels import layout
+from hotloop.kernels.layout import Lanes, Overwritten, SumTree
+from hotloop.runtime.guard import opaque
+
+FAN_OUT = tl.constexpr(layout.FAN_OUT)
+LIVE = tl.constexpr(layout.LIVE)
+TERMINAL = tl.constexpr(layout.TERMINAL)
+MAX_AGE = tl.constexpr(layout.MAX_AGE)
+SMALLEST_WEIGHT = tl.constexpr(layout.SMALLEST_WEIGHT)
+INFINITY = tl.constexpr(float("inf"))
+
+# The interpreter's cost is per program, so it gets few large ones.
+TREE_ROWS = 128 if triton.knobs.runtime.interpret else 4  # rows per program, where a row reads 32 children
+FLAT_ROWS = 256  # rows per program, where a row is one value
+ONE_PROGRAM_ROWS = 32  # a write this small does all its phases in one launch
+
+Pointer = Block = Any
+
+
+@opaque
+def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, indices: Tensor, weights: Tensor, empty: Tensor) -> None:
+    rows = len(uniforms)
+    _launch(_find, rows, TREE_ROWS, tree.leaves, tree.sums, uniforms, indices, weights, len(tree.starts), tree.starts)
+    _launch(_weigh, 1, min(triton.next_power_of_2(rows), 4096), weights, beta, empty, rows)
+
+
+@opaque
+def write(tree: SumTree, indices: Tensor, values: Tensor, stale: Overwritten, non_finite: Tensor) -> None:
+    rows, phases = len(indices), 2 + len(tree.starts)
+    shared = (*tree[:3], indices, values, *stale, non_finite, tree.starts)
+    if rows <= ONE_PROGRAM_ROWS:
+        _launch(_write, rows, triton.next_power_of_2(rows), *shared, 0, phases)
+        return
+    # Programs cannot wait for each other, so each phase that depends on the last is a launch of its own.
+    top = max(2, phases - 2)
+    for phase in range(top):
+        _launch(_write, rows, FLAT_ROWS if phase < 2 else TREE_ROWS, *shared, phase, phase + 1)
+    _launch(_sum_top, 1, layout.FAN_OUT, tree.leaves, tree.sums, len(tree.leaves), len(tree.starts), tree.starts)
+
+
+@opaque
+def append(
+    lanes: Lanes,
+    reward: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    valid: Tensor,
+    largest: Tensor,
+    slots: Tensor,
+    leaves: Tensor,
+    non_finite: Tensor,
+) -> None:
+    step = reward, terminated, truncated, valid
+    _launch(_append, len(reward), FLAT_ROWS, *lanes, *step, largest, slots, leaves, non_finite, len(slots))
+
+
+@opaque
+def look_ahead(
+    lanes: Lanes, indices: Tensor, n_step: int, gamma: float, returns: Tensor, discounts: Tensor, ends: Tensor
+) -> None:
+    state = lanes.rewards, lanes.flags, lanes.length
+    _launch(_look_ahead, len(indices), FLAT_ROWS, *state, indices, gamma, returns, discounts, ends, n_step)
+
+
+def _launch(kernel: Any, rows: int, rows_per_program: int, *args: Any) -> None:
+    with torch.cuda.device_of(args[0]):
+        kernel[(triton.cdiv(rows, rows_per_program),)](*args, rows, rows_per_program, num_warps=4)
+
+
+@triton.jit
+def _my_rows(ROWS: tl.constexpr) -> Block:
+    return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+
+
+@triton.jit
+def _descend(level: Pointer, node: Block, mass: Block) -> Block:
+    child = tl.arange(0, FAN_OUT)[None, :]
+    children = tl.load(level + node[:, None] * FAN_OUT + child).to(tl.float64)
+    running = tl.cumsum(children, 1)
+    # One reduction finds the first child past the mass or, failing that, the last child with any mass.
+    rank = tl.where(children > 0, tl.where(running > mass[:, None], 2 * FAN_OUT - child, child), 0)
+    best = tl.max(rank, 1)
+    chosen = tl.where(best > FAN_OUT, 2 * FAN_OUT - best, best)
+    before = tl.sum(tl.where(child == chosen[:, None] - 1, running, 0.0), 1)
+    return node * FAN_OUT + chosen, mass - before
+
+
+@triton.jit
+def _find(
+    leaves: Pointer,
+    sums: Pointer,
+    uniforms: Pointer,
+    indices: Pointer,
+    found: Pointer,
+    DEPTH: tl.constexpr,
+    STARTS: tl.constexpr,
+    rows: int,
+    ROWS: tl.constexpr,
+) -> None:
+    row = _my_rows(ROWS)
+    total = tl.load(sums + STARTS[DEPTH - 1])
+    mass = (row.to(tl.float64) + tl.load(uniforms + row, row < rows, 0.0)) * (total / rows)
+    node = tl.zeros([ROWS], tl.int64)
+    for level in tl.static_range(DEPTH - 2, -1, -1):
+        node, mass = _descend(sums + STARTS[level], node, mass)
+    node, mass = _descend(leaves, node, mass)
+    tl.store(indices + row, node, row < rows)
+    tl.store(found + row, tl.load(leaves + node), row < rows)
+
+
+@triton.jit
+def _weigh(weights: Pointer, beta: Pointer, empty: Pointer, COUNT: tl.constexpr, rows: int, ROWS: tl.constexpr) -> None:
+    """One program turns the batch's leaves into weights, in place."""
+    least = tl.full([ROWS], INFINITY, tl.float32)
+    for start in range(0, COUNT, ROWS):
+        row = start + tl.arange(0, ROWS)
+        least = tl.minimum(least, tl.load(weights + row, row < COUNT, INFINITY))
+    smallest = tl.min(least, 0)
+    tl.atomic_add(empty, 1, smallest <= 0, sem="relaxed")
+    tl.debug_barrier()
+    for start in range(0, COUNT, ROWS):
+        row = start + tl.arange(0, ROWS)
+        leaf = tl.load(weights + row, row < COUNT, 1.0)
+        ratio = tl.where(leaf > smallest, smallest / tl.where(leaf > 0, leaf, 1.0), 1.0)
+        weight = tl.exp2(tl.load(beta) * tl.log2(tl.maximum(ratio, SMALLEST_WEIGHT)))
+        weight = tl.minimum(tl.maximum(weight, SMALLEST_WEIGHT), 1.0)
+        tl.store(weights + row, tl.where(leaf > 0, weight, 0.0), row < COUNT)
+
+
+@triton.jit
+def _sum_children(children: Pointer, parents: Pointer, parent: Block, wanted: Block) -> Block:
+    # Volatile, because this same program may just have written the children.
+    where = children + parent[:, None] * FAN_OUT + tl.arange(0, FAN_OUT)[None, :]
+    total = tl.sum(tl.load(where, wanted[:, None], 0.0, volatile=True).to(tl.float64), 1)
+    tl.store(parents + parent, total, wanted)
+    return total
+
+
+@triton.jit
+def _write(
+    leaves: Pointer,
+    sums: Pointer,
+    largest: Pointer,
+    indices: Pointer,
+    values: Pointer,
+    then: Pointer,
+    now: Pointer,
+    capacity: int,
+    non_finite: Pointer,
+    STARTS: tl.constexpr,
+    FIRST: tl.constexpr,
+    LAST: tl.constexpr,
+    rows: int,
+    ROWS: tl.constexpr,
+) -> None:
+    """Phase 0 clears the leaves, phase 1 raises them to the largest value, and each later one sums a level."""
+    row = _my_rows(ROWS)
+    index = tl.load(indices + row, row < rows, -1)
+    kept = (index >= 0) & (index < capacity)
+    if FIRST < 2:
+        value = tl.load(values + row, row < rows, 0.0)
+        finite = tl.abs(value) < INFINITY
+        since = tl.load(then)
+        behind = index - since % capacity
+        kept &= finite & (tl.where(behind < 0, behind + capacity, behind) >= tl.load(now) - since)
+    for phase in tl.static_range(FIRST, LAST):
+        if phase > FIRST:
+            tl.debug_barrier()
+        if phase == 0:
+            tl.store(leaves + index, 0.0, kept)
+            skipped = tl.sum(tl.where(finite, 0, 1), 0).to(tl.int64)
+            tl.atomic_add(non_finite, skipped, skipped > 0, sem="relaxed")
+        elif phase == 1:
+            tl.atomic_max(leaves + index, value, kept)
+            tl.atomic_max(largest, tl.max(tl.where(kept, value, 0.0), 0), sem="relaxed")
+        elif phase == 2:
+            _sum_children(leaves, sums, index // FAN_OUT, kept)
+        else:
+            parent = index // FAN_OUT ** (phase - 1)
+            _sum_children(sums + STARTS[phase - 3], sums + STARTS[phase - 2], parent, kept)
+
+
+@triton.jit
+def _sum_top(
+    leaves: Pointer,
+    sums: Pointer,
+    LEAVES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STARTS: tl.constexpr,
+    rows: int,
+    ROWS: tl.constexpr,
+) -> None:
+    """One program recomputes the root and all its children."""
+    node = tl.arange(0, ROWS)
+    if DEPTH <= 2:
+        totals = _sum_children(leaves, sums, node, node < LEAVES // FAN_OUT)
+    else:
+        wanted = node < (STARTS[DEPTH - 2] - STARTS[DEPTH - 3]) // FAN_OUT
+        totals = _sum_children(sums + STARTS[DEPTH - 3], sums + STARTS[DEPTH - 2], node, wanted)
+    if DEPTH > 1:
+        tl.store(sums + STARTS[DEPTH - 1], tl.sum(totals, 0))
+
+
+@triton.jit
+def _append(
+    heads: Pointer,
+    rewards: Pointer,
+    flags: Pointer,
+    ages: Pointer,
+    length: int,
+    new_rewards: Pointer,
+    new_terminated: Pointer,
+    new_truncated: Pointer,
+    new_valid: Pointer,
+    largest: Pointer,
+    slots: Pointer,
+    leaves: Pointer,
+    non_finite: Pointer,
+    SPAN: tl.constexpr,
+    rows: int,
+    ROWS: tl.constexpr,
+) -> None:
+    lane = _my_rows(ROWS)
+    real = lane < rows
+    first, head = lane * length, tl.load(heads + lane, real, 0)
+    reward = tl.load(new_rewards + lane, real, 0.0)
+    terminated = tl.load(new_terminated + lane, real, 0) != 0
+    truncated = tl.load(new_truncated + lane, real, 0) != 0
+    valid = real & (tl.load(new_valid + lane, real, 0) != 0)
+    stored = valid & (tl.abs(reward) < INFINITY)
+    broken = valid ^ stored
+    skipped = tl.sum(broken.to(tl.int64), 0)
+    tl.atomic_add(non_finite, skipped, skipped > 0, sem="relaxed")
+
+    here = first + head % length
+    age = tl.load(ages + here, real, 0).to(tl.int32)
+    tl.debug_barrier()
+    tl.store(rewards + here, reward, stored)
+    for ahead in tl.static_range(SPAN):
+        slot = first + (head + ahead) % length
+        tl.store(slots + ahead * rows + lane, tl.where(stored, slot, lane + tl.cast(rows, tl.int64) * length), real)
+        if ahead == 0:
+            tl.store(flags + slot, tl.where(terminated, LIVE + TERMINAL, LIVE).to(tl.uint8), stored)
+            tl.store(leaves + lane, tl.load(largest), real)
+        else:
+            tl.store(flags + slot, 0, stored)
+            tl.store(leaves + ahead * rows + lane, 0.0, real)
+    tl.store(ages + first + (head + 1) % length, tl.minimum(age + 1, MAX_AGE).to(tl.uint8), stored)
+    ended = (stored & (terminated | truncated)) | (broken & (age > 0))
+    head += stored.to(tl.int64) + ended.to(tl.int64)
+    tl.store(heads + lane, head, real)
+    tl.store(ages + first + head % length, 0, ended)
+
+
+@triton.jit
+def _look_ahead(
+    rewards: Pointer,
+    flags: Pointer,
+    length: int,
+    indices: Pointer,
+    gamma: float,
+    returns: Pointer,
+    discounts: Pointer,
+    ends: Pointer,
+    N_STEP: tl.constexpr,
+    rows: int,
+    ROWS: tl.constexpr,
+) -> None:
+    row = _my_rows(ROWS)
+    going = row < rows
+    slot = tl.load(indices + row, going, 0)
+    first = slot - slot % length
+    total, discount = tl.zeros([ROWS], tl.float32), tl.full([ROWS], 1.0, tl.float32)
+    for _ in range(N_STEP):
+        flag, reward = tl.load(flags + slot), tl.load(rewards + slot)
+        going &= flag != 0
+        total = tl.where(going, total + discount * reward, total)
+        discount = tl.where(going, tl.where(flag == LIVE, discount * gamma, 0.0), discount)
+        slot = tl.where(going, tl.where(slot + 1 - first == length, first, slot + 1), slot)
+    tl.store(returns + row, total, row < rows)
+    tl.store(discounts + row, discount, row < rows)
+    tl.store(ends + row, slot, row < rows)

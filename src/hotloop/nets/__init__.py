@@ -1,0 +1,7 @@
+"""Networks: MLPs, the ConvNet, observation encoders, action distributions and normalisers."""
+
+from hotloop.nets.convnet import ConvEncoder, ConvNetPolicy, LayerSpec
+from hotloop.nets.encoders import Encoder, EncoderFactory
+from hotloop.nets.mlp import mlp
+
+__all__ = ["ConvEncoder", "ConvNetPolicy", "Encoder", "EncoderFactory", "LayerSpec", "mlp"]

@@ -1,0 +1,120 @@
+"""The ConvNet for ViZDoom, which is also the default encoder of any image."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hotloop.errors import SpaceError
+from hotloop.nets.mlp import orthogonal
+from hotloop.runtime.settings import require_count
+from hotloop.spaces.observations import SMALLEST_IMAGE
+
+DOOM_FRAME = (3, 72, 128)
+CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (128, 3, 2))  # channels, kernel size, stride
+FEATURES = 512
+
+
+class LayerSpec(NamedTuple):
+    """One layer. A linear layer reads its input flattened by channel, then row, then column."""
+
+    name: str
+    kind: Literal["conv", "linear"]
+    input_shape: tuple[int, ...]
+    output_shape: tuple[int, ...]
+    weight: Tensor
+    bias: Tensor
+    activation: Literal["elu"] | None
+    kernel_size: int | None = None
+    stride: int | None = None
+    padding: int = 0
+
+
+def scale_pixels(frames: Tensor) -> Tensor:
+    """uint8 to 0..1. Floats pass unchanged."""
+    return frames / 255 if frames.dtype == torch.uint8 else frames
+
+
+class ConvEncoder(nn.Module):
+    """Channel-first frames to 512 features: three unpadded convolutions and a linear layer, each with ELU."""
+
+    def __init__(self, shape: tuple[int, ...] = DOOM_FRAME, name: str = "The image") -> None:
+        super().__init__()
+        if min(shape[1:]) < SMALLEST_IMAGE:
+            raise SpaceError(
+                f"{name} is {shape[1]} x {shape[2]}, too small for the ConvNet, which needs {SMALLEST_IMAGE} x "
+                f"{SMALLEST_IMAGE}. Enlarge or flatten it with a wrapper, or pass your own encoder=."
+            )
+        self.shapes = [tuple(shape)]
+        self.convs = nn.ModuleList()
+        for channels, kernel, stride in CONVOLUTIONS:
+            before, *sides = self.shapes[-1]
+            self.convs.append(orthogonal(nn.Conv2d(before, channels, kernel, stride)))
+            self.shapes.append((channels, *((side - kernel) // stride + 1 for side in sides)))
+        self.linear = orthogonal(nn.Linear(math.prod(self.shapes[-1]), FEATURES))
+        # oneDNN and cuDNN both work with channels last in memory, and convert anything else on every call.
+        for conv in self.convs:
+            conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        x = scale_pixels(frames.contiguous(memory_format=torch.channels_last))
+        for conv in self.convs:
+            x = functional.elu(conv(x), inplace=True)
+        return functional.elu(self.linear(x.flatten(1)), inplace=True)
+
+
+class ConvNetPolicy(nn.Module):
+    """Frames in, action logits out, with a value head on the same encoder.
+
+    Frames are [..., 3, 72, 128], or flat [..., 27648] in that order; uint8, or floats in 0..1.
+    """
+
+    def __init__(self, num_actions: int, *, frame_shape: tuple[int, int, int] = DOOM_FRAME) -> None:
+        super().__init__()
+        require_count(1, num_actions=num_actions)
+        self.frame_shape = tuple(frame_shape)
+        self.encoder = ConvEncoder(frame_shape)
+        self.logits = orthogonal(nn.Linear(FEATURES, num_actions))
+        self.critic = orthogonal(nn.Linear(FEATURES, 1))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.logits(self.features(frames))
+
+    def value(self, frames: Tensor) -> Tensor:
+        return self.critic(self.features(frames))[..., 0]
+
+    def features(self, frames: Tensor) -> Tensor:
+        shape = self.frame_shape
+        if frames.shape[-3:] == shape:
+            batch = frames.shape[:-3]
+        elif frames.shape[-1:] == (math.prod(shape),):
+            batch = frames.shape[:-1]
+        else:
+            raise SpaceError(
+                f"Frames must end in {shape} or ({math.prod(shape)},), not {tuple(frames.shape)}. "
+                "If their channels come last, use frames.movedim(-1, -3), never reshape."
+            )
+        if frames.dtype != torch.uint8 and not frames.is_floating_point():
+            raise SpaceError(f"Frames must be uint8, or floats in 0..1, not {frames.dtype}.")
+        pixels = frames if frames.dtype == torch.uint8 else frames.to(self.logits.weight.dtype)
+        return self.encoder(pixels.reshape(-1, *shape)).reshape(*batch, FEATURES)
+
+    def layer_specs(self) -> list[LayerSpec]:
+        """Copies of the layers from frames to logits, in order. The value head, `critic`, is not on that path."""
+
+        def tensors(layer: nn.Module) -> tuple[Tensor, Tensor]:
+            weight, bias = (p.detach().clone(memory_format=torch.contiguous_format) for p in layer.parameters())
+            return weight, bias
+
+        encoder, shapes = self.encoder, self.encoder.shapes
+        convs = [
+            LayerSpec(f"conv{i + 1}", "conv", shapes[i], shapes[i + 1], *tensors(conv), "elu", *CONVOLUTIONS[i][1:])
+            for i, conv in enumerate(encoder.convs)
+        ]
+        return [
+            *convs,
+            LayerSpec("features", "linear", (math.prod(shapes[-1]),), (FEATURES,), *tensors(encoder.linear), "elu"),
+            LayerSpec("logits", "linear", (FEATURES,), (self.logits.out_features,), *tensors(self.logits), None),
+        ]

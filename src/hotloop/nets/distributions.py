@@ -1,0 +1,119 @@
+"""Action distributions for any action space, without the host reads of `torch.distributions`."""
+
+import math
+from abc import ABC, abstractmethod
+from functools import reduce
+
+import gymnasium as gym
+import torch
+from gymnasium.spaces import Box, MultiBinary
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hotloop.spaces.structure import Leaf, category_counts, space_tree
+from hotloop.trees import Tree, tree_leaves, tree_map
+
+_ILLEGAL = -1e30  # finite, so that its probability of 0 times its logarithm is 0
+_LOG_SQRT_TAU = 0.5 * math.log(math.tau)
+
+
+class ActionDistribution(nn.Module):
+    """Independent parts, one for each leaf of the space, that share a row of `size` network outputs."""
+
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__()
+        self.spaces = space_tree(space)
+        self._parts = [_part(leaf) for leaf in tree_leaves(self.spaces)]
+        self.parts = nn.ModuleList(self._parts)
+        self.sizes = [part.size for part in self._parts]
+        self.size = sum(self.sizes)
+
+    def choose(self, outputs: Tensor, generator: torch.Generator | None) -> Tree:
+        """A draw or, without a generator, the most likely action."""
+        actions = (part.choose(x, generator) for part, x in zip(self._parts, _split(outputs, self.sizes), strict=True))
+        return tree_map(lambda _: next(actions), self.spaces)
+
+    def score(self, outputs: Tensor, action: Tree) -> tuple[Tensor, Tensor]:
+        """Each row's log-probability of `action`, and its entropy."""
+        rows = zip(self._parts, _split(outputs, self.sizes), tree_leaves(action), strict=True)
+        return _summed([part.score(x, taken) for part, x, taken in rows])
+
+
+def only_legal(logits: Tensor, legal: Tensor | None) -> Tensor:
+    return logits if legal is None else torch.where(legal, logits, _ILLEGAL)
+
+
+class _Part(nn.Module, ABC):
+    size: int
+
+    @abstractmethod
+    def choose(self, outputs: Tensor, generator: torch.Generator | None) -> Tensor: ...
+
+    @abstractmethod
+    def score(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+class _Categorical(_Part):
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self.counts: list[int] = category_counts(leaf).tolist()
+        self.size, self.is_scalar = sum(self.counts), not leaf.shape
+
+    def choose(self, outputs: Tensor, generator: torch.Generator | None) -> Tensor:
+        if generator is not None:  # Gumbel-argmax, since `multinomial` ends the CUDA context on a NaN
+            outputs = outputs - torch.empty_like(outputs).uniform_(1e-20, 1, generator=generator).log_().neg_().log_()
+        choices = [logits.argmax(1) for logits in _split(outputs, self.counts)]
+        return choices[0] if self.is_scalar else torch.stack(choices, 1)
+
+    def score(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        taken = [action[:, None]] if self.is_scalar else action.split(1, 1)
+        logs = [logits.log_softmax(1) for logits in _split(outputs, self.counts)]
+        return _summed([(x.gather(1, a).squeeze(1), -(x.exp() * x).sum(1)) for x, a in zip(logs, taken, strict=True)])
+
+
+class _Bernoulli(_Part):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def choose(self, outputs: Tensor, generator: torch.Generator | None) -> Tensor:
+        threshold = 0.5 if generator is None else torch.empty_like(outputs).uniform_(generator=generator)
+        return (outputs.sigmoid() > threshold).float()
+
+    def score(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        log_total = functional.softplus(outputs)
+        return (action * outputs - log_total).sum(1), (log_total - outputs.sigmoid() * outputs).sum(1)
+
+
+class _Gaussian(_Part):
+    """The deviation is learned, and does not depend on the observation."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.log_std = nn.Parameter(torch.zeros(size))
+
+    def choose(self, outputs: Tensor, generator: torch.Generator | None) -> Tensor:
+        if generator is None:
+            return outputs
+        return torch.addcmul(outputs, torch.empty_like(outputs).normal_(generator=generator), self.log_std.exp())
+
+    def score(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        log_scale = self.log_std.sum() + self.size * _LOG_SQRT_TAU
+        distance = ((action - outputs) / self.log_std.exp()).square().sum(1)
+        return -0.5 * distance - log_scale, (log_scale + 0.5 * self.size).expand(len(outputs))
+
+
+def _part(leaf: Leaf) -> _Part:
+    if isinstance(leaf, Box):
+        return _Gaussian(leaf.shape[0])
+    return _Bernoulli(leaf.shape[0]) if isinstance(leaf, MultiBinary) else _Categorical(leaf)
+
+
+def _split(outputs: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+    return (outputs,) if len(sizes) == 1 else outputs.split(sizes, 1)  # even one part costs a copy going backward
+
+
+def _summed(scores: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    log_probs, entropies = zip(*scores, strict=True)
+    return reduce(torch.add, log_probs), reduce(torch.add, entropies)

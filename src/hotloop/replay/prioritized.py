@@ -1,0 +1,104 @@
+"""Prioritized replay over any named fields."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotloop.errors import FieldError
+from hotloop.kernels.layout import Overwritten, tree_bytes
+from hotloop.replay.budget import fit_capacity, row_bytes
+from hotloop.replay.fields import as_tensor, checked_rows
+from hotloop.replay.priorities import Priorities
+from hotloop.runtime.devices import DeviceLike, resolve_device
+from hotloop.runtime.state import Buffers
+from hotloop.trees import Tree, tree_leaves, tree_map
+
+
+class Sample(NamedTuple):
+    data: dict[str, Tree]
+    indices: Tensor  # slots
+    weights: Tensor  # in (0, 1], and the largest is 1
+    added: Tensor  # the replay's row counter at the time, which tells what has been overwritten since
+
+
+class PrioritizedReplay(Priorities):
+    """A ring of rows shaped like `example`, on one device. Every method but `len` can be captured.
+
+    `max_bytes` limits the memory below what is free. A capacity that does not fit is halved, with a
+    warning, up to `max_halvings` times, and then refused.
+    """
+
+    added: Tensor
+
+    def __init__(
+        self,
+        capacity: int,
+        example: Mapping[str, Any],
+        *,
+        alpha: float = 0.6,
+        beta_start: float = 0.4,
+        beta_max: float = 1.0,
+        beta_steps: int = 100_000,
+        epsilon: float = 1e-6,
+        max_bytes: int | None = None,
+        max_halvings: int = 0,
+        device: DeviceLike = "auto",
+        seed: int | None = None,
+    ) -> None:
+        device = resolve_device(device)
+        if not isinstance(example, Mapping) or not tree_leaves(dict(example)):
+            raise FieldError('example must be a dict that holds one row of each field: {"obs": torch.zeros(4)}.')
+        row = {name: _example_row(value, name) for name, value in example.items()}
+        capacity = fit_capacity(capacity, lambda n: n * row_bytes(row) + tree_bytes(n), device, max_bytes, max_halvings)
+        super().__init__(capacity, alpha, beta_start, beta_max, beta_steps, epsilon, device, seed)
+        self.capacity, self.example = capacity, row
+        self.fields = Buffers.zeros(row, (capacity,), device)
+        self.register_buffer("added", torch.zeros(1, dtype=torch.int64, device=device))
+
+    def __len__(self) -> int:
+        return min(int(self.added), self.capacity)
+
+    def add(self, rows: Mapping[str, Any]) -> None:
+        """Store any number of rows over the oldest ones, at the largest priority seen so far."""
+        tensors, count = checked_rows(self.example, rows, self.device)
+        lost = max(0, count - self.capacity)
+        slots = (torch.arange(lost, count, device=self.device) + self.added) % self.capacity
+        tree_map(lambda field, new: field.index_copy_(0, slots, new[lost:]), self.fields.tree, tensors)
+        self._write(slots, self.tree.largest.expand(count - lost).contiguous(), self.nothing_stale)
+        self.added.add_(count)
+
+    def sample(self, batch_size: int) -> Sample:
+        """A stratified sample, with replacement."""
+        self._require_rows(batch_size)
+        indices = torch.empty(batch_size, dtype=torch.int64, device=self.device)
+        weights = self._draw(indices)
+        if not self.epsilon:
+            self.empty_draw.poll()
+        data = tree_map(lambda field: field.index_select(0, indices), self.fields.tree)
+        return Sample(data, indices, weights, self.added.clone())
+
+    def update_priorities(self, sample: Sample | Any, td_errors: Any) -> None:
+        """Set priorities from TD errors. Of repeated rows the largest wins.
+
+        Given a sample, this skips the rows overwritten since and reads nothing on the host. Plain
+        indices are checked first, which waits for the device.
+        """
+        if isinstance(sample, Sample):
+            indices, stale = sample.indices.contiguous(), Overwritten(sample.added, self.added, self.capacity)
+        else:
+            indices, stale = self._checked_indices(sample), self.nothing_stale
+        self._write(indices, self._leaves(self._checked_errors(td_errors, indices)), stale)
+        self.bad_priority.poll()
+
+    def _holds(self, indices: Tensor) -> Tensor:
+        return (indices >= 0) & (indices < self.added.clamp(max=self.capacity))
+
+
+def _example_row(value: Any, name: str) -> Tree:
+    if isinstance(value, Mapping):
+        return {key: _example_row(part, f"{name}/{key}") for key, part in value.items()}
+    if isinstance(value, float):
+        return torch.zeros((), dtype=torch.float32)
+    return as_tensor(value, f"The example of {name!r}")

@@ -1,0 +1,52 @@
+"""Faults are contained and counted on the device, and raised when the host next looks."""
+
+import torch
+from torch import Tensor, nn
+
+from hotloop.errors import HotloopError
+from hotloop.runtime.guard import inside_graph
+from hotloop.runtime.state import Resident
+
+
+class Fault(Resident):
+    """A counter of one kind of fault. `message` may hold `{count}`."""
+
+    count: Tensor
+
+    def __init__(self, error: type[HotloopError], message: str, device: torch.device) -> None:
+        super().__init__()
+        self.error, self.message = error, message
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64, device=device), persistent=False)
+        self._mirror = torch.zeros((), dtype=torch.int64, pin_memory=True) if self.count.is_cuda else None
+
+    def check(self) -> None:
+        """Raise if the fault has happened since the last check. This waits for the device."""
+        if count := int(self.count):
+            self.count.zero_()
+            if self._mirror is not None:
+                self._mirror.zero_()
+            raise self.error(self.message.format(count=count))
+
+    def poll(self) -> None:
+        """Like `check`, but never waits: on CUDA a fault shows a call or two late, and not inside a graph."""
+        if inside_graph():
+            return
+        if self._mirror is None or self._mirror.item():
+            self.check()
+        if self._mirror is not None:
+            self._mirror.copy_(self.count, non_blocking=True)
+
+
+def check_faults(*modules: nn.Module) -> None:
+    """Raise the first fault counted anywhere in the modules, with the others as notes."""
+    errors = []
+    for fault in nn.ModuleList(modules).modules():
+        if isinstance(fault, Fault):
+            try:
+                fault.check()
+            except HotloopError as error:
+                errors.append(error)
+    if errors:
+        for other in errors[1:]:
+            errors[0].add_note(str(other))
+        raise errors[0]

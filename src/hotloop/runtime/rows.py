@@ -1,0 +1,40 @@
+"""Work that only some rows of a batch need."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hotloop.runtime.guard import opaque
+from hotloop.trees import Tree, tree_map
+
+
+@torch.no_grad()
+def replace_rows(
+    values: Tensor, wanted: Tensor, fn: Callable[..., Tensor], inputs: tuple[Tree, ...], chunk: int
+) -> None:
+    """Set `values[wanted] = fn(*inputs)[wanted]` in a capturable way, `chunk` rows at a time.
+
+    A graph has fixed shapes, so it computes every row. On the CPU a host read is free, and only the
+    wanted rows are computed.
+    """
+    (_wanted_rows if values.is_cpu else _all_rows)(values, wanted, fn, inputs, chunk)
+
+
+@opaque
+@torch.no_grad()
+def _wanted_rows(
+    values: Tensor, wanted: Tensor, fn: Callable[..., Tensor], inputs: tuple[Tree, ...], chunk: int
+) -> None:
+    for rows in wanted.nonzero()[:, 0].split(chunk):
+        if len(rows):
+            values[rows] = fn(*_rows_of(inputs, rows))
+
+
+def _all_rows(values: Tensor, wanted: Tensor, fn: Callable[..., Tensor], inputs: tuple[Tree, ...], chunk: int) -> None:
+    results = [fn(*_rows_of(inputs, slice(start, start + chunk))) for start in range(0, len(values), chunk)]
+    values.copy_(torch.where(wanted, torch.cat(results), values))
+
+
+def _rows_of(tree: Tree, rows: Tensor | slice) -> Tree:
+    return tree_map(lambda x: x[rows], tree)

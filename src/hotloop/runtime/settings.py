@@ -1,0 +1,63 @@
+"""Range checks for settings, named by keyword so that the error can name them too."""
+
+import math
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from hotloop.errors import SettingError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Settings = TypeVar("Settings", bound="DataclassInstance")
+
+
+def require_count(least: int, most: float = math.inf, /, **settings: object) -> None:
+    for name, value in settings.items():
+        if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+            raise SettingError(f"{name} must be a whole number {_span(least, most)}, not {value!r}.")
+
+
+def require_number(least: float, most: float = math.inf, /, **settings: object) -> None:
+    for name, value in settings.items():
+        if not (isinstance(value, Real) and math.isfinite(value) and least <= float(value) <= most):
+            raise SettingError(f"{name} must be a number {_span(least, most)}, not {value!r}.")
+
+
+def require_positive(**settings: object) -> None:
+    for name, value in settings.items():
+        if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+            raise SettingError(f"{name} must be a number above 0, not {value!r}.")
+
+
+def require_flag(**settings: object) -> None:
+    for name, value in settings.items():
+        if value not in (True, False):
+            raise SettingError(f"{name} must be True or False, not {value!r}.")
+
+
+def require_widths(**settings: object) -> None:
+    for name, value in settings.items():
+        if not isinstance(value, tuple | list) or not all(isinstance(w, Integral) and w > 0 for w in value):
+            raise SettingError(f"{name} must be a tuple of layer widths, such as (64, 64), not {value!r}.")
+
+
+def require_keys(**settings: object) -> None:
+    for name, value in settings.items():
+        if not isinstance(value, tuple | list) or not value or not all(isinstance(key, str) for key in value):
+            raise SettingError(f"{name} must be a tuple of observation keys, such as ('state',), not {value!r}.")
+
+
+def given(**settings: object) -> dict[str, object]:
+    """The optional settings that have a value."""
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _span(least: float, most: float) -> str:
+    return f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+
+
+def fill_defaults(settings: Settings, defaults: dict[str, Any]) -> Settings:
+    """A copy of a dataclass in which each None that has an entry in `defaults` is replaced by it."""
+    return replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})

@@ -1,0 +1,119 @@
+"""Actions, from training units to an environment's units."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from torch import Tensor
+
+from hotloop.errors import SpaceError
+from hotloop.spaces.structure import Leaf, space_tree, tree_space
+from hotloop.trees import Tree, tree_items, tree_map
+
+UNBOUNDED = 1e30  # environments write float32's extremes for "no bound"
+ROUNDING = 1e-6  # of the range: how far past a bound a value may lie
+
+
+def rescale(x: Any, low: Any, high: Any, new_low: Any = -1.0, new_high: Any = 1.0) -> Tensor:
+    """Map each coordinate from [low, high] to [new_low, new_high].
+
+    A coordinate with low == high goes to the middle. Values out of range are refused, so this reads `x`
+    on the host; inside a graph, use `ActionCodec`.
+    """
+    x = torch.as_tensor(x)
+    dtype = x.dtype if x.is_floating_point() else torch.float32
+    low, high, new_low, new_high = (
+        torch.as_tensor(bound, dtype=torch.float64, device=x.device) for bound in (low, high, new_low, new_high)
+    )
+    for least, most in ((low, high), (new_low, new_high)):
+        if not ((least > -UNBOUNDED) & (most < UNBOUNDED) & (least <= most)).all():
+            raise SpaceError(f"Bounds must be finite with low <= high, not {least.tolist()} to {most.tolist()}.")
+    slack = ROUNDING * (high - low) + torch.finfo(dtype).eps * torch.maximum(low.abs(), high.abs())
+    inside = (x >= low - slack) & (x <= high + slack)
+    if not inside.all():
+        raise SpaceError(
+            f"The value {x.expand_as(inside)[~inside][0].item()} lies outside {low.tolist()} to {high.tolist()}. "
+            "Clip it first, or give the true bounds."
+        )
+    unit = torch.where(high > low, (2 * x.double() - low - high) / torch.where(high > low, high - low, 1), 0)
+    return _from_unit_range(new_low, new_high, dtype)(unit)
+
+
+def extract_action(output: Any, space: gym.Space) -> Tree:
+    """An environment's actions from a batch of model outputs.
+
+    A Discrete space takes a row of scores, or a one-hot row, and gives the best. A Box takes values in
+    [-1, 1], and clips them. MultiDiscrete and MultiBinary take their values, counted from 0.
+    """
+
+    def extract(leaf: Leaf, values: Any) -> Tensor:
+        values = torch.as_tensor(values)
+        codec = ActionCodec(leaf, values.device)
+        row = (int(leaf.n),) if isinstance(leaf, Discrete) else codec.space.shape
+        if values.shape[1:] != row:
+            raise SpaceError(f"{leaf} needs a batch of outputs of shape {row}, not {tuple(values.shape)}.")
+        if isinstance(leaf, Box) and not _bounded(leaf).all():
+            raise SpaceError(
+                f"Action dimension {np.argmin(_bounded(leaf))} is unbounded, so [-1, 1] cannot be mapped onto it. "
+                "Give the action space finite bounds."
+            )
+        return codec.decode(values.argmax(1) if isinstance(leaf, Discrete) else values)
+
+    return tree_map(extract, space_tree(space, "action_space"), output)
+
+
+class ActionCodec:
+    """In training units every action is flat, categories count from 0, and a Box runs from -1 to 1.
+
+    A coordinate without two bounds is passed through unscaled, and is unbounded in `space` too.
+    """
+
+    def __init__(self, space: gym.Space, device: torch.device) -> None:
+        leaves = space_tree(space, "action_space")
+        for path, leaf in tree_items(leaves, "action_space"):
+            if isinstance(leaf, Box) and leaf.low.dtype.kind != "f":
+                raise SpaceError(f"{path} is a Box of {leaf.dtype}. Use MultiDiscrete for whole-number actions.")
+        self._decoders = tree_map(lambda leaf: _decoder(leaf, device), leaves)
+        self.space = tree_space(tree_map(_training_space, leaves))
+
+    def decode(self, action: Tree) -> Tree:
+        """Convert a batch, with no host read. Every result lies inside the environment's space."""
+        return tree_map(lambda x, decode: decode(x), action, self._decoders)
+
+
+def _bounded(box: Box) -> np.ndarray:
+    return ((box.low.astype(float) > -UNBOUNDED) & (box.high.astype(float) < UNBOUNDED)).ravel()
+
+
+def _training_space(leaf: Leaf) -> Leaf:
+    if isinstance(leaf, Discrete):
+        return Discrete(int(leaf.n))
+    if isinstance(leaf, MultiDiscrete):
+        return MultiDiscrete(leaf.nvec.ravel())
+    if isinstance(leaf, MultiBinary):
+        return MultiBinary(int(np.prod(leaf.shape)))
+    high = np.where(_bounded(leaf), 1, np.inf).astype(np.float32)
+    return Box(-high, high)
+
+
+def _decoder(leaf: Leaf, device: torch.device) -> Callable[[Tensor], Tensor]:
+    dtype = torch.from_numpy(np.zeros((), leaf.dtype)).dtype
+    if isinstance(leaf, Box):
+        low, high = (torch.tensor(x.ravel(), dtype=torch.float64, device=device) for x in (leaf.low, leaf.high))
+        stretch = _from_unit_range(low, high, dtype)
+        return lambda x: stretch(x).view(-1, *leaf.shape)
+    if isinstance(leaf, MultiBinary) or not np.any(leaf.start):
+        return (lambda x: x.to(dtype).view(-1, *leaf.shape)) if leaf.shape else (lambda x: x.to(dtype))
+    start = torch.tensor(np.array(leaf.start), device=device)
+    return lambda x: (x.view(-1, *start.shape) + start).to(dtype)
+
+
+def _from_unit_range(low: Tensor, high: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+    middle, half = torch.where(bounded, (low + high) / 2, 0), torch.where(bounded, (high - low) / 2, 1)
+    middle, half, low, high = (x.to(dtype) for x in (middle, half, low, high))
+    # The clamp is last because rounding can overshoot the upper end.
+    return lambda x: torch.addcmul(middle, x.to(dtype), half).clamp(low, high)

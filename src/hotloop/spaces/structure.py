@@ -1,0 +1,139 @@
+"""Gymnasium spaces as trees, as tensors and as JSON."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from hotloop.errors import SpaceError
+from hotloop.trees import Tree, tree_map
+
+Leaf: TypeAlias = Box | Discrete | MultiDiscrete | MultiBinary
+
+MAX_LEAF_VALUES = 2**27  # forty 1080p frames: a space read from a file is refused beyond this
+
+
+def space_tree(space: gym.Space, path: str = "The space") -> Tree:
+    """The leaf spaces, in the dicts and tuples that the space's values come in."""
+    if isinstance(space, Dict) and len(space):
+        return {key: space_tree(part, f"{path}[{key!r}]") for key, part in space.items()}
+    if isinstance(space, Tuple) and len(space):
+        return tuple(space_tree(part, f"{path}[{i}]") for i, part in enumerate(space))
+    if isinstance(space, Leaf):
+        return space
+    raise SpaceError(
+        f"{path} is {space}, which is not supported. Use a wrapper to turn it into Box, Discrete, "
+        "MultiDiscrete or MultiBinary, or into a Dict or Tuple of these."
+    )
+
+
+def tree_space(tree: Tree) -> gym.Space:
+    if isinstance(tree, dict):
+        return Dict([(key, tree_space(part)) for key, part in tree.items()])  # pairs keep their order
+    return Tuple([tree_space(part) for part in tree]) if isinstance(tree, tuple) else tree
+
+
+def storage_dtype(leaf: Leaf) -> torch.dtype:
+    if isinstance(leaf, Discrete | MultiDiscrete):
+        return torch.int64
+    return torch.uint8 if isinstance(leaf, Box) and leaf.dtype == np.uint8 else torch.float32
+
+
+def example_of(space: gym.Space) -> Tree:
+    """One value of zeros, in the dtypes that hotloop stores."""
+    return tree_map(lambda leaf: torch.zeros(leaf.shape, dtype=storage_dtype(leaf)), space_tree(space))
+
+
+def is_image(leaf: gym.Space) -> bool:
+    """In training units, exactly the images have three axes."""
+    return isinstance(leaf, Box) and len(leaf.shape) == 3
+
+
+def stacked_space(space: gym.Space, count: int) -> gym.Space:
+    """The space of `count` observations joined along their first axis."""
+
+    def stack(leaf: Leaf) -> Leaf:
+        def repeat(values: Any) -> np.ndarray:
+            return np.concatenate([np.atleast_1d(values)] * count)
+
+        if isinstance(leaf, Box):
+            return Box(repeat(leaf.low), repeat(leaf.high), dtype=leaf.low.dtype.type)
+        return MultiDiscrete(repeat(category_counts(leaf).reshape(leaf.shape or ())))
+
+    return space if count == 1 else tree_space(tree_map(stack, space_tree(space)))
+
+
+def category_counts(leaf: gym.Space) -> np.ndarray:
+    """How many values each coordinate of a Discrete or MultiDiscrete space has, flat."""
+    assert isinstance(leaf, Discrete | MultiDiscrete)
+    return np.ravel(leaf.n if isinstance(leaf, Discrete) else leaf.nvec)
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """A legal-action mask as one row. Gymnasium gives a MultiDiscrete space's as a tuple of arrays."""
+    parts = mask if isinstance(mask, tuple) else (mask,)
+    return np.concatenate([flat_mask(p) if isinstance(p, tuple) else np.ravel(p) for p in parts]) != 0
+
+
+def checked_arrays(spaces: Tree, value: Any, batched: bool, path: str = "observation") -> Tree:
+    """A user's value as a tree of tensors, refused unless it has the spaces' structure and shapes."""
+    if isinstance(spaces, dict):
+        missing = [key for key in spaces if not isinstance(value, Mapping) or key not in value]
+        if missing:
+            raise SpaceError(f"The {path} must be a dict, and lacks the keys {missing}.")
+        return {key: checked_arrays(part, value[key], batched, f"{path}[{key!r}]") for key, part in spaces.items()}
+    if isinstance(spaces, tuple):
+        if not isinstance(value, tuple | list) or len(value) != len(spaces):
+            raise SpaceError(f"The {path} must be a tuple of {len(spaces)} parts.")
+        return tuple(checked_arrays(part, value[i], batched, f"{path}[{i}]") for i, part in enumerate(spaces))
+    try:
+        tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+    except (TypeError, ValueError):
+        raise SpaceError(
+            f"The {path} must be an array of numbers, not a {type(value).__name__}. "
+            "Note that env.reset() returns (observation, info)."
+        ) from None
+    if tensor.dim() < batched or tensor.shape[batched:] != spaces.shape:
+        expected = f"a batch of {spaces.shape}" if batched else f"one {spaces.shape}; act_batch takes a batch"
+        raise SpaceError(f"The {path} has shape {tuple(tensor.shape)}. Expected {expected}.")
+    if tensor.is_floating_point() and storage_dtype(spaces) == torch.uint8:
+        raise SpaceError(f"The {path} holds floats, but its space is uint8. Pass it as the environment gives it.")
+    return (tensor if batched else tensor[None]).to(storage_dtype(spaces))
+
+
+def space_record(space: gym.Space) -> dict[str, Any]:
+    """The space as JSON values."""
+    if isinstance(space, Dict):
+        return {"kind": "Dict", "parts": [[key, space_record(part)] for key, part in space.items()]}
+    if isinstance(space, Tuple):
+        return {"kind": "Tuple", "parts": [space_record(part) for part in space]}
+    record = {"shape": list(space.shape or ()), "dtype": str(space.dtype)}
+    if isinstance(space, Box):
+        bounds = {"low": space.low, "high": space.high}
+        short = {name: (x.flat[0] if np.all(x == x.flat[0]) else x).tolist() for name, x in bounds.items()}
+        return {"kind": "Box", **record, **short}
+    if isinstance(space, Discrete | MultiDiscrete):
+        return {"kind": "Discrete", **record, "n": category_counts(space).tolist(), "start": space.start.tolist()}
+    return {"kind": "MultiBinary", **record}
+
+
+def space_from_record(record: dict[str, Any]) -> gym.Space:
+    kind = record["kind"]
+    if kind == "Dict":
+        return Dict([(key, space_from_record(part)) for key, part in record["parts"]])
+    if kind == "Tuple":
+        return Tuple([space_from_record(part) for part in record["parts"]])
+    shape, dtype = tuple(record["shape"]), np.dtype(record["dtype"]).type
+    if math.prod(shape) > MAX_LEAF_VALUES:
+        raise SpaceError(f"A space of shape {shape} is past the limit of {MAX_LEAF_VALUES:,} values.")
+    if kind == "Box":
+        return Box(np.full(shape, record["low"], dtype), np.full(shape, record["high"], dtype), dtype=dtype)
+    if kind == "MultiBinary":
+        return MultiBinary(shape)
+    if not shape:
+        return Discrete(record["n"][0], start=record["start"])
+    return MultiDiscrete(np.reshape(record["n"], shape), dtype=dtype, start=np.array(record["start"]))

@@ -1,0 +1,167 @@
+"""The folder that a checkpoint or a policy is saved in: a JSON manifest, and tensors in safetensors files.
+
+A save writes its files under new names and then replaces the manifest, which is one atomic step.
+"""
+
+import json
+import os
+import re
+import secrets
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hotloop.errors import CheckpointError
+from hotloop.runtime.state import EXTRA_STATE, require_same_layout
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+MANIFEST = "hotloop.json"
+FORMAT = "hotloop"
+VERSION = 1
+PART_BYTES = 64 * 2**20  # tensors pass through memory in parts of this size, so a replay is never held twice
+MAX_MANIFEST_BYTES = 256 * 2**20
+_OWN_FILE = re.compile(r"[a-z0-9]+-[0-9a-f]{16}-\d+\.(safetensors|json)")
+
+
+def write_archive(path: PathLike, record: dict[str, Any], groups: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """Replace the archive at `path`. If this fails or is killed, the old one stays whole."""
+    folder, stamp = Path(path), secrets.token_hex(8)
+    draft = folder / f"manifest-{stamp}-0.json"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        stored = {name: _write_group(folder, f"{name}-{stamp}", tensors) for name, tensors in groups.items()}
+        content = json.loads(json.dumps({**record, "groups": stored}, default=_plain_number))
+        manifest = {"format": FORMAT, "version": VERSION, "crc32": _checksum(content), **content}
+        _write_file(draft, json.dumps(manifest, indent=1).encode())
+        _sync_folder(folder)
+        draft.replace(folder / MANIFEST)
+    except OSError as error:
+        _remove_own_files(folder, lambda name: stamp in name)
+        raise CheckpointError(
+            f"Cannot save to {folder}: {error}. What was saved there before is intact; free some space or "
+            "choose another folder."
+        ) from error
+    _sync_folder(folder)
+    _remove_own_files(folder, lambda name: stamp not in name)
+
+
+class Archive:
+    """An archive whose manifest has been read and checked. `record` is what was saved beside the tensors."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.folder = Path(path)
+        file = self.folder / MANIFEST
+        if not file.is_file():
+            problem = f"has no {MANIFEST}, so hotloop did not save it" if self.folder.exists() else "does not exist"
+            raise CheckpointError(f"{self.folder} {problem}. Give the folder that save() wrote.")
+        try:
+            if file.stat().st_size > MAX_MANIFEST_BYTES:
+                raise ValueError(f"it is larger than {MAX_MANIFEST_BYTES:,} bytes")
+            manifest = json.loads(file.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise self.damaged(f"{MANIFEST} cannot be read: {error}") from None
+        if not isinstance(manifest, dict) or manifest.pop("format", None) != FORMAT:
+            raise CheckpointError(f"{file} was not written by hotloop. Give the folder that save() wrote.")
+        version, checksum = manifest.pop("version", None), manifest.pop("crc32", None)
+        if isinstance(version, int) and version > VERSION:
+            raise CheckpointError(
+                f"{self.folder} has format version {version}, and this hotloop reads up to {VERSION}. Upgrade hotloop."
+            )
+        if version != VERSION or checksum != _checksum(manifest):
+            raise self.damaged(f"{MANIFEST} does not match its checksum")
+        self.record: dict[str, Any] = manifest
+
+    def damaged(self, how: str) -> CheckpointError:
+        return CheckpointError(f"{self.folder} is damaged: {how}. Use another copy, or an earlier save.")
+
+    def read(self, group: str, into: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """A group's tensors. Those in `into`, a module's `state_dict()`, are filled in place."""
+        stored = self.record["groups"][group]
+        if into is not None:
+            require_same_layout(into, {name: entry["shape"] for name, entry in stored["tensors"].items()})
+        tensors = {name: tensor.zero_() for name, tensor in (into or {}).items() if not name.endswith(EXTRA_STATE)}
+        for name, entry in stored["tensors"].items():
+            if name not in tensors:
+                tensors[name] = torch.zeros(entry["shape"], dtype=vars(torch)[entry["dtype"]])
+        for file, checksum in stored["files"].items():
+            for key, piece in self._read_file(file, checksum).items():
+                name, _, start = key.rpartition("@")
+                torch.atleast_1d(tensors[name])[int(start) : int(start) + len(piece)].copy_(piece)
+        return tensors
+
+    def _read_file(self, name: str, checksum: int) -> dict[str, Tensor]:
+        if not _OWN_FILE.fullmatch(name):
+            raise self.damaged(f"it names the foreign file {name!r}")
+        try:
+            data = (self.folder / name).read_bytes()
+        except OSError as error:
+            raise self.damaged(f"{name} cannot be read ({error.strerror})") from None
+        if zlib.crc32(data) != checksum:
+            raise self.damaged(f"{name} does not match its checksum")
+        return safetensors.torch.load(data)
+
+
+def _write_group(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    files: dict[str, int] = {}
+    for part in _parts(tensors):
+        name, data = f"{stem}-{len(files)}.safetensors", safetensors.torch.save(part)
+        _write_file(folder / name, data)
+        files[name] = zlib.crc32(data)
+    entries = {n: {"shape": list(x.shape), "dtype": str(x.dtype).removeprefix("torch.")} for n, x in tensors.items()}
+    return {"tensors": entries, "files": files}
+
+
+def _parts(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Runs of rows, keyed `name@first row`. A run of zero bytes, such as a replay's unused end, is left out."""
+    part: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        rows = torch.atleast_1d(tensor.detach())
+        step = max(1, PART_BYTES * len(rows) // max(1, rows.nbytes))
+        for start in range(0, len(rows), step):
+            piece = rows[start : start + step].to("cpu", memory_format=torch.contiguous_format, copy=True)
+            if not piece.view(-1).view(torch.uint8).numpy().any():
+                continue
+            if part and size + piece.nbytes > PART_BYTES:
+                yield part
+                part, size = {}, 0
+            part[f"{name}@{start}"] = piece
+            size += piece.nbytes
+    if part:
+        yield part
+
+
+def _write_file(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove_own_files(folder: Path, unwanted: Any) -> None:
+    for file in folder.glob("*-*-*.*"):
+        if _OWN_FILE.fullmatch(file.name) and unwanted(file.name):
+            file.unlink(missing_ok=True)
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _plain_number(value: Any) -> Any:
+    return value.item()  # a NumPy number given as a setting

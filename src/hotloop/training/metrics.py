@@ -1,0 +1,107 @@
+"""Metrics: summed on the device between logs, and written as one JSON object per line."""
+
+import itertools
+import json
+import math
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotloop.contract import Work
+from hotloop.errors import CheckpointError
+from hotloop.training.archive import PathLike
+
+METRICS_FILE = "metrics.jsonl"
+
+
+class Meter:
+    """One piece of an agent's work, with the sums of the metrics that it returns."""
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self.__qualname__ = getattr(work, "__qualname__", repr(work))
+        self.names: list[str] = []
+        self.sums: Tensor | None = None
+        self.calls = 0  # counted by the caller, since a captured call runs no Python
+
+    def __call__(self) -> None:
+        if metrics := self.work():
+            values = torch.stack(list(metrics.values())).detach()
+            if self.sums is None:
+                self.names, self.sums = list(metrics), torch.zeros_like(values, dtype=torch.float64)
+            self.sums.add_(values)
+
+    def drain(self, totals: dict[str, list[float]]) -> None:
+        """Move the sums into `totals`, which holds [sum, count] by name."""
+        if self.sums is not None and self.calls:
+            for name, value in zip(self.names, self.sums.tolist(), strict=True):
+                total, count = totals.get(name, (0.0, 0))
+                totals[name] = [total + value, count + self.calls]
+            self.sums.zero_()
+        self.calls = 0
+
+
+class MetricsFile:
+    """A run's `metrics.jsonl`. Rows of another run, or from after a checkpoint, are set aside, never lost."""
+
+    def __init__(self, run_dir: PathLike) -> None:
+        self.path = Path(run_dir, METRICS_FILE).absolute()
+        self.size = self.checksum = 0
+
+    def prepare(self) -> None:
+        """Make the file hold this run's rows alone."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if self.path.exists() and self.path.stat().st_size > self.size:
+                names = (self.path.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
+                ours = self._first_bytes(self.size)
+                self.path.rename(next(name for name in names if not name.exists()))
+                self.path.write_bytes(ours)
+            self.path.touch()
+        except OSError as error:
+            raise CheckpointError(f"Cannot write {self.path}: {error.strerror}. Choose another run_dir.") from None
+
+    def write(self, row: dict[str, float]) -> None:
+        line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
+        data = line.encode() + b"\n"
+        with self.path.open("ab") as file:
+            file.write(data)
+        self.size, self.checksum = self.size + len(data), zlib.crc32(data, self.checksum)
+
+    def record(self, checkpoint: PathLike) -> dict[str, Any]:
+        return {"run_dir": os.path.relpath(self.path.parent, checkpoint), "bytes": self.size, "crc32": self.checksum}
+
+    def continue_from(self, record: dict[str, Any]) -> bool:
+        """Take up the rows that a checkpoint counted, if this file begins with them."""
+        found = self.path.is_file() and zlib.crc32(self._first_bytes(record["bytes"])) == record["crc32"]
+        if found:
+            self.size, self.checksum = record["bytes"], record["crc32"]
+        return found and self.size > 0
+
+    def _first_bytes(self, count: int) -> bytes:
+        with self.path.open("rb") as file:
+            return file.read(count)
+
+
+def load_metrics(run_dir: PathLike) -> dict[str, np.ndarray]:
+    """Every logged figure as an array with one entry per row, and NaN where a row lacks it."""
+    path = Path(run_dir, METRICS_FILE)
+    try:
+        lines = path.read_text("utf-8-sig").splitlines(keepends=True)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. Give the run_dir of a run.") from None
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                rows.append({name: math.nan if v is None else float(v) for name, v in json.loads(line).items()})
+        except (ValueError, TypeError, AttributeError):
+            if line.endswith("\n"):  # otherwise it is still being written
+                raise CheckpointError(f"Line {number} of {path} is not a row of metrics. Remove it.") from None
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: np.array([row.get(name, math.nan) for row in rows]) for name in names}

@@ -1,0 +1,130 @@
+"""A trained controller that speaks the environment's units."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
+from torch import Tensor
+
+from hotloop.contract import Algorithm, Controller
+from hotloop.errors import CheckpointError, SpaceError
+from hotloop.runtime.devices import DeviceLike, resolve_device
+from hotloop.runtime.seeds import Rng, seeded
+from hotloop.spaces.structure import category_counts, checked_arrays, flat_mask, space_tree
+from hotloop.training.archive import MANIFEST, Archive, PathLike, write_archive
+from hotloop.training.records import Task, algorithm_from_record, algorithm_record
+from hotloop.trees import Tree, tree_leaves, tree_map
+
+
+class Policy:
+    """Get one from `trainer.policy`, which follows the trainer's weights, or from `load_policy`.
+
+    It is greedy by default, and remembers its episode: call `reset()` when a new one begins.
+    """
+
+    def __init__(self, controller: Controller, algorithm: Algorithm, task: Task, device: torch.device) -> None:
+        self.controller, self.algorithm, self.task, self.device = controller, algorithm, task, device
+        self.observation_space, self.action_space = task.observation_space, task.action_space
+        self.deterministic = True
+        self._observations, self._actions = task.codecs(device)
+        self._generator = Rng(0, device).generator
+        self._spaces = space_tree(task.observation_space)
+        keys = controller.actor_keys
+        self._actor_spaces = self._spaces if keys is None else {key: self._spaces[key] for key in keys}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the episode so far: recurrent state and stacked frames."""
+        self._carry: Tree = None
+
+    def with_options(self, *, deterministic: bool | None = None, seed: int | None = None) -> "Policy":
+        """A policy on the same weights, with a memory and random numbers of its own."""
+        other = copy.copy(self)
+        other.deterministic = self.deterministic if deterministic is None else deterministic
+        other._generator = Rng(self._generator.initial_seed() if seed is None else seed, self.device).generator
+        other.reset()
+        return other
+
+    def act(self, obs: Any, legal: Any = None) -> Any:
+        """The action for one observation, as `env.step` takes it. `legal` is `info["action_mask"]`."""
+        action = self.decide(self._checked(self._actor_spaces, obs, batched=False), self._mask(legal, None))
+        return tree_map(lambda x: x.cpu().numpy()[0], action)
+
+    def act_batch(self, obs: Any, legal: Any = None, *, first: Any = None) -> Any:
+        """Actions for a batch: tensors for tensors, or else arrays. `first` marks rows that begin an episode."""
+        batch = self._checked(self._actor_spaces, obs, batched=True)
+        rows = len(tree_leaves(batch)[0])
+        begins = None if first is None else torch.as_tensor(first, dtype=torch.bool, device=self.device)
+        if begins is not None and begins.shape != (rows,):
+            raise SpaceError(f"first has shape {tuple(begins.shape)}. Give one flag for each of {rows} rows.")
+        action = self.decide(batch, self._mask(legal, rows), begins)
+        return action if isinstance(tree_leaves(obs)[0], Tensor) else tree_map(lambda x: x.cpu().numpy(), action)
+
+    @torch.no_grad()
+    def value(self, obs: Any, legal: Any = None) -> float:
+        """The discounted return expected from one observation, in reward units. The memory is not advanced."""
+        batch = self._observations.encode(self._checked(self._spaces, obs, batched=False))
+        return float(self.controller.value(batch, *self._memory(1, None), self._mask(legal, None)))
+
+    @torch.no_grad()
+    def decide(self, obs: Tree, legal: Tensor | None = None, first: Tensor | None = None) -> Tree:
+        """`act_batch` without its checks, for tensors on the policy's device."""
+        carry, first = self._memory(len(tree_leaves(obs)[0]), first)
+        encoded, explore = self._observations.encode(obs), not self.deterministic
+        action, self._carry, _ = self.controller.act(encoded, carry, first, self._generator, explore, legal)
+        return self._actions.decode(action)
+
+    def save(self, path: PathLike) -> None:
+        """Write the policy alone, without replay or optimiser, to the folder `path`."""
+        if Path(path, MANIFEST).exists() and "trainer" in Archive(path).record:
+            raise CheckpointError(f"{path} holds a whole checkpoint, which this would destroy. Choose another folder.")
+        write_archive(path, self.record(), {"policy": self.controller.state_dict()})
+
+    def record(self) -> dict[str, Any]:
+        return {"algorithm": algorithm_record(self.algorithm, self.task.spec()), "task": self.task.record()}
+
+    def _memory(self, rows: int, first: Tensor | None) -> tuple[Tree, Tensor]:
+        if self._carry is None:
+            return self.controller.initial_carry(rows), torch.ones(rows, dtype=torch.bool, device=self.device)
+        if (remembered := len(tree_leaves(self._carry)[0])) != rows:
+            raise SpaceError(f"The policy remembers {remembered} episode(s), but got {rows}. Call reset() first.")
+        return self._carry, torch.zeros(rows, dtype=torch.bool, device=self.device) if first is None else first
+
+    def _checked(self, spaces: Tree, obs: Any, batched: bool) -> Tree:
+        return tree_map(lambda x: x.to(self.device), checked_arrays(spaces, obs, batched))
+
+    def _mask(self, legal: Any, rows: int | None) -> Tensor | None:
+        if legal is None:
+            return None
+        if not isinstance(self.action_space, Discrete | MultiDiscrete):
+            raise SpaceError(f"legal needs Discrete or MultiDiscrete actions, not {self.action_space}.")
+        legal = legal.cpu().numpy() if isinstance(legal, Tensor) else legal
+        masks = np.stack([flat_mask(row) for row in ([legal] if rows is None else legal)])
+        counts = category_counts(self.action_space)
+        if masks.shape != (rows or 1, counts.sum()):
+            raise SpaceError(
+                f"legal has shape {masks.shape}. Give {counts.sum()} flags for each of {rows or 1} row(s)."
+            )
+        stuck = ~np.logical_or.reduceat(masks, np.cumsum(counts) - counts, axis=1).all(1)
+        if stuck.any():
+            raise SpaceError(f"Row {stuck.argmax()} has no legal action. Do not ask for an action there.")
+        return torch.from_numpy(masks).to(self.device)
+
+
+def new_policy(algorithm: Algorithm, task: Task, device: DeviceLike) -> Policy:
+    """A policy whose weights are yet to be filled in."""
+    device = resolve_device(device)
+    with seeded(0):
+        return Policy(algorithm.controller(task.spec()).to(device).eval(), algorithm, task, device)
+
+
+def load_policy(path: PathLike, *, algorithm: Algorithm | None = None, device: DeviceLike = "auto") -> Policy:
+    """The policy in a folder that `Trainer.save` or `Policy.save` wrote. The replay is not read."""
+    archive = Archive(path)
+    task = Task.from_record(archive.record["task"])
+    policy = new_policy(algorithm or algorithm_from_record(archive.record["algorithm"]), task, device)
+    policy.controller.load_state_dict(archive.read("policy", into=policy.controller.state_dict()))
+    return policy

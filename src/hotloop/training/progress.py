@@ -1,0 +1,49 @@
+"""The progress bar. Outside a terminal it prints a line now and then instead."""
+
+import time
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_SHOWN = {"episode_return": "return {:.1f}", "success_rate": "success {:.0%}", "steps_per_second": "{:,.0f} steps/s"}
+
+
+def say(message: str) -> None:
+    Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True).print(message)
+
+
+class ProgressBar:
+    def __init__(self, steps: int, end: int, enabled: bool) -> None:
+        console = Console(stderr=True)
+        self.enabled, self.live = enabled, enabled and (console.is_interactive or console.is_jupyter)
+        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+        # No refresh thread: it would compete with the training loop for the interpreter.
+        self.bar = Progress(*columns, console=console, auto_refresh=False, disable=not self.live)
+        self.task = self.bar.add_task("", total=end, completed=steps)
+        self.steps, self.end = steps, end
+        self.latest: dict[str, float] = {}
+        self.interval = 0.1 if self.live else 10.0
+        self.next_time = time.monotonic() + self.interval
+
+    def __enter__(self) -> Self:
+        self.bar.start()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._show()
+        if self.live:
+            self.bar.stop()
+
+    def advance_to(self, steps: int) -> None:
+        self.steps = steps
+        if self.enabled and time.monotonic() > self.next_time:
+            self._show()
+
+    def _show(self) -> None:
+        self.next_time = time.monotonic() + self.interval
+        figures = "  ".join(text.format(self.latest[name]) for name, text in _SHOWN.items() if name in self.latest)
+        if self.live:
+            self.bar.update(self.task, completed=self.steps, description=figures, refresh=True)
+        elif self.enabled:
+            say(f"{self.steps:,}/{self.end:,} steps  {figures}")

@@ -1,0 +1,1 @@
+import_sample_factory = None
