@@ -7,8 +7,9 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import gymnasium as gym
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from hotloop.module import Module
 from hotloop.trees import Tree
 
 Metrics: TypeAlias = dict[str, Tensor]
@@ -59,7 +60,7 @@ class Step(NamedTuple):
     extras: Tree  # whatever `act` kept
 
 
-class Controller(nn.Module, ABC):
+class Controller(Module, ABC):
     """The part of an agent that acts. Its methods change nothing but the generator."""
 
     actor_keys: tuple[str, ...] | None = None  # the keys of a Dict observation that `act` reads, if not all
@@ -85,7 +86,7 @@ class Controller(nn.Module, ABC):
         """The expected discounted return of each row, in the environment's reward units."""
 
 
-class Agent(nn.Module, ABC):
+class Agent(Module, ABC):
     """A controller with its memory and optimiser. All that changes is in `state_dict()`."""
 
     controller: Controller

@@ -14,9 +14,11 @@ def tree_map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
         return fn(tree, *others)
     if tree is None:
         return None
+    if type(tree) is dict and not others:  # the common case, without a call per leaf
+        return {key: fn(part) if type(part) is Tensor else tree_map(fn, part) for key, part in tree.items()}
     if isinstance(tree, dict):
         return {key: tree_map(fn, part, *[other[key] for other in others]) for key, part in tree.items()}
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, (tuple, list)):
         parts = [tree_map(fn, *branches) for branches in zip(tree, *others, strict=True)]
         return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
     return fn(tree, *others)

@@ -7,14 +7,15 @@ from typing import Any, ClassVar
 
 import torch
 from gymnasium.spaces import Discrete
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, Spec, Step, Work
 from hotloop.errors import SpaceError, warn
+from hotloop.module import Module
 from hotloop.nets.distributions import only_legal
 from hotloop.nets.encoders import Encoder, EncoderFactory, has_image
-from hotloop.nets.mlp import mlp
+from hotloop.nets.mlp import MLP
 from hotloop.replay.transitions import TransitionReplay, Transitions
 from hotloop.runtime import Adam, concurrently, derive_seed, linear
 from hotloop.runtime import settings as check
@@ -110,7 +111,7 @@ class DQN:
         return DQNAgent(self, spec, run)
 
 
-class QNetwork(nn.Module):
+class QNetwork(Module):
     """Gives [batch, actions], or [batch, actions, quantiles]."""
 
     def __init__(self, settings: DQN, spec: Spec) -> None:
@@ -126,7 +127,7 @@ class QNetwork(nn.Module):
         self.is_stacked = settings.frame_stack > 1
         self.encoder = Encoder(stacked_space(spec.observation_space, settings.frame_stack), settings.encoder)
         outputs = (self.actions + self.dueling) * (self.quantiles or 1)
-        self.head = mlp(self.encoder.features, settings.hidden, outputs, layer_norm=settings.layer_norm)
+        self.head = MLP(self.encoder.features, settings.hidden, outputs, layer_norm=settings.layer_norm)
 
     def forward(self, obs: Tree) -> Tensor:
         if self.is_stacked:
@@ -135,7 +136,7 @@ class QNetwork(nn.Module):
         if self.quantiles:
             q = q.unflatten(1, (-1, self.quantiles))
         if self.dueling:
-            value, advantage = q.split([1, self.actions], 1)
+            value, advantage = q.split_with_sizes([1, self.actions], 1)
             q = advantage + (value - advantage.mean(1, keepdim=True))
         return q
 
@@ -171,8 +172,9 @@ class DQNController(Controller):
     ) -> Decision:
         scores, carry = self._scores(obs, carry, first)
         if explore:
-            noise = torch.rand(len(scores), 1 + scores.shape[1], device=scores.device, generator=generator)
-            scores = torch.where(noise[:, :1] < self.epsilon, noise[:, 1:], scores)
+            (rows, actions), device = scores.shape, scores.device
+            at_random = torch.rand(rows, 1, device=device, generator=generator) < self.epsilon
+            scores = torch.where(at_random, torch.rand(rows, actions, device=device, generator=generator), scores)
         return Decision(only_legal(scores, legal).argmax(1), carry)
 
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:

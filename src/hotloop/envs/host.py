@@ -68,7 +68,7 @@ class HostEnv(TensorEnv):
         return self.collect()
 
     def send(self, action: Tree) -> None:
-        self._send(tree_map(lambda x: x.cpu().numpy().copy(), action))
+        self._send(tree_map(lambda x: x.numpy(force=True).copy(), action))
 
     def collect(self) -> Outcome:
         self._await_upload()

@@ -1,60 +1,122 @@
-"""The kernels in Numba, for the CPU. `layout.Kernels` says what each one does."""
+"""The kernels in Numba and NumPy, for the CPU. `layout.Kernels` says what each one does.
+
+At small batches one torch operation costs as much as a whole kernel, so nothing here calls one.
+"""
 
 import functools
-from typing import TypeAlias
+import weakref
+from typing import Any, TypeAlias
 
 import numpy as np
 from numba import njit
-from torch import Tensor
+from torch import Tensor, from_numpy
 
-from hotloop.kernels.layout import FAN_OUT, LIVE, MAX_AGE, SMALLEST_WEIGHT, TERMINAL, Lanes, Overwritten, SumTree
+from hotloop.kernels import reference
+from hotloop.kernels.layout import (
+    FAN_OUT,
+    LIVE,
+    MAX_AGE,
+    SMALLEST_WEIGHT,
+    TERMINAL,
+    Ending,
+    Lanes,
+    Overwritten,
+    SumTree,
+)
 from hotloop.runtime.guard import opaque
+from hotloop.trees import Tree, tree_map
 
 Array: TypeAlias = np.ndarray
+Levels: TypeAlias = tuple[Array, Array, Array, Array]  # a SumTree's members
+Rings: TypeAlias = tuple[Array, Array, Array, Array, int]  # a Lanes' members
 
 compiled = functools.partial(njit, cache=True, error_model="numpy")
-_starts = functools.cache(np.array)  # an array needs one compilation, where a tuple needs one per length
+_views: dict[int, Any] = {}  # NumPy views of the replay's own tensors, by the id of the tensor
 
 
 @opaque
-def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, indices: Tensor, weights: Tensor, empty: Tensor) -> None:
-    levels = tree.leaves.numpy(), tree.sums.numpy(), _starts(tree.starts)
-    if not _draw(*levels, uniforms.numpy(), beta.item(), indices.numpy(), weights.numpy()):
+def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
+    fractions = uniforms.numpy()
+    indices, weights = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float32)
+    if not _draw(_members(tree), fractions, beta.item(), indices, weights):
         empty.add_(1)
+    return from_numpy(indices), from_numpy(weights)
 
 
 @opaque
-def write(tree: SumTree, indices: Tensor, values: Tensor, stale: Overwritten, non_finite: Tensor) -> None:
-    levels = tree.leaves.numpy(), tree.sums.numpy(), _starts(tree.starts)
-    ring = stale.then.item(), stale.now.item(), stale.capacity
-    if skipped := _write(*levels, tree.largest.numpy(), indices.numpy(), values.numpy(), *ring):
-        non_finite.add_(skipped)
-
-
-@opaque
-def append(
-    lanes: Lanes,
-    reward: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    valid: Tensor,
-    largest: Tensor,
-    slots: Tensor,
-    leaves: Tensor,
-    non_finite: Tensor,
+def write(
+    tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
 ) -> None:
-    state = lanes.heads.numpy(), lanes.rewards.numpy(), lanes.flags.numpy(), lanes.ages.numpy(), lanes.length
-    step = reward.numpy(), terminated.numpy(), truncated.numpy(), valid.numpy()
-    if skipped := _append(*state, *step, largest.item(), slots.numpy(), leaves.numpy()):
-        non_finite.add_(skipped)
+    epsilon, alpha = (0.0, 1.0) if shaping is None else shaping.tolist()
+    then, now = (0, 0) if stale.then is None or stale.now is None else (stale.then.item(), stale.now.item())
+    if skipped := _write(_members(tree), indices.numpy(), values.numpy(), epsilon, alpha, stale.capacity, then, now):
+        bad.add_(skipped)
 
 
 @opaque
-def look_ahead(
-    lanes: Lanes, indices: Tensor, n_step: int, gamma: float, returns: Tensor, discounts: Tensor, ends: Tensor
-) -> None:
-    state = lanes.rewards.numpy(), lanes.flags.numpy(), lanes.length
-    _look_ahead(*state, indices.numpy(), n_step, gamma, returns.numpy(), discounts.numpy(), ends.numpy())
+def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
+    reward, terminated, truncated, valid = map(Tensor.numpy, ending)
+    slots = np.empty((1 + stack, len(reward)), np.int64)
+    if skipped := _append(_members(lanes), _members(tree), reward, terminated, truncated, valid, slots):
+        bad.add_(skipped)
+    return from_numpy(slots[0]), from_numpy(slots[1])
+
+
+@opaque
+def look_ahead(lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+    returns, discounts, ends = _look_ahead(_members(lanes), indices.numpy(), n_step, gamma)
+    return from_numpy(returns), from_numpy(discounts), from_numpy(ends)
+
+
+@opaque
+def take(fields: Tree, slots: Tensor | None) -> Tree:
+    rows = None if slots is None else slots.numpy()
+
+    def taken(field: Tensor) -> Tensor:
+        array = _array(field)
+        if array is None:
+            return reference.take(field, slots)
+        return from_numpy(array.copy() if rows is None else array.take(rows, 0))
+
+    return tree_map(taken, fields)
+
+
+@opaque
+def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
+    where = slots.numpy()
+
+    def write_rows(field: Tensor, new: Tensor) -> None:
+        if (array := _array(field)) is None:
+            reference.put(field, slots, new)
+        else:
+            array[where] = new.numpy()
+
+    tree_map(write_rows, fields, rows)
+
+
+def _array(field: Tensor) -> Array | None:
+    """None for a dtype that NumPy lacks, such as bfloat16."""
+    try:
+        return _views[id(field)]
+    except KeyError:
+        try:
+            return _keep(field, field.numpy())
+        except TypeError:
+            return _keep(field, None)
+
+
+def _members(state: SumTree | Lanes) -> Any:
+    arrays = _views.get(id(state[0]))
+    if arrays is None:
+        views = (x.numpy() if isinstance(x, Tensor) else np.array(x) if isinstance(x, tuple) else x for x in state)
+        arrays = _keep(state[0], tuple(views))
+    return arrays
+
+
+def _keep(owner: Tensor, view: Any) -> Any:
+    _views[id(owner)] = view
+    weakref.finalize(owner, _views.pop, id(owner))
+    return view
 
 
 @compiled
@@ -74,9 +136,8 @@ def _descend(level: Array, nodes: Array, masses: Array) -> None:
 
 
 @compiled
-def _draw(
-    leaves: Array, sums: Array, starts: Array, uniforms: Array, beta: float, indices: Array, weights: Array
-) -> bool:
+def _draw(tree: Levels, uniforms: Array, beta: float, indices: Array, weights: Array) -> bool:
+    leaves, sums, _, starts = tree
     rows, total = len(uniforms), sums[-1]
     indices[:] = 0
     if total <= 0:
@@ -85,6 +146,8 @@ def _draw(
     masses = (np.arange(rows) + uniforms) * (total / rows)
     for start in starts[-2::-1]:
         _descend(sums[start:], indices, masses)
+    for row in range(rows):  # a quick pass that fetches every row's leaves from memory at once
+        weights[row] = leaves[indices[row] * FAN_OUT] + leaves[indices[row] * FAN_OUT + FAN_OUT // 2]
     _descend(leaves, indices, masses)
     found = leaves[indices]
     smallest = found.min()
@@ -107,28 +170,22 @@ def _sum_up(children: Array, parents: Array, nodes: Array) -> None:
 
 @compiled
 def _write(
-    leaves: Array,
-    sums: Array,
-    starts: Array,
-    largest: Array,
-    indices: Array,
-    values: Array,
-    then: int,
-    now: int,
-    capacity: int,
+    tree: Levels, indices: Array, values: Array, epsilon: float, alpha: float, capacity: int, then: int, now: int
 ) -> int:
-    nodes, kept_values = np.empty_like(indices), np.empty_like(values)
+    leaves, sums, largest, starts = tree
+    nodes, new_leaves = np.empty_like(indices), np.empty(len(values), np.float32)
     kept = non_finite = 0
     for row, index in enumerate(indices):
-        if not np.isfinite(values[row]):
+        leaf = np.float32((abs(np.float64(values[row])) + epsilon) ** alpha)
+        if not (np.isfinite(values[row]) and np.isfinite(leaf)):
             non_finite += 1
         elif 0 <= index < capacity and (now == then or (index - then) % capacity >= now - then):
-            nodes[kept], kept_values[kept], leaves[index] = index, values[row], 0
+            nodes[kept], new_leaves[kept], leaves[index] = index, leaf, 0
             kept += 1
     nodes = nodes[:kept]
     for row, index in enumerate(nodes):
-        leaves[index] = max(leaves[index], kept_values[row])
-        largest[0] = max(largest[0], kept_values[row])
+        leaves[index] = max(leaves[index], new_leaves[row])
+        largest[0] = max(largest[0], new_leaves[row])
     _sum_up(leaves, sums, nodes)
     for level in range(1, len(starts)):
         _sum_up(sums[starts[level - 1] :], sums[starts[level] :], nodes)
@@ -137,21 +194,10 @@ def _write(
 
 @compiled
 def _append(
-    heads: Array,
-    rewards: Array,
-    flags: Array,
-    ages: Array,
-    length: int,
-    reward: Array,
-    terminated: Array,
-    truncated: Array,
-    valid: Array,
-    largest: float,
-    slots: Array,
-    leaves: Array,
+    lanes: Rings, tree: Levels, reward: Array, terminated: Array, truncated: Array, valid: Array, slots: Array
 ) -> int:
+    heads, rewards, flags, ages, length = lanes
     non_finite = 0
-    leaves[0], leaves[1:] = largest, 0
     for lane in range(len(heads)):
         first = lane * length
         here = first + heads[lane] % length
@@ -170,28 +216,23 @@ def _append(
         if ended:
             heads[lane] += 1
             ages[first + heads[lane] % length] = 0
+    leaves = np.zeros(slots.size, np.float32)
+    leaves[: len(heads)] = tree[2][0]
+    _write(tree, slots.ravel(), leaves, 0.0, 1.0, len(flags), 0, 0)
     return non_finite
 
 
 @compiled
-def _look_ahead(
-    rewards: Array,
-    flags: Array,
-    length: int,
-    indices: Array,
-    n_step: int,
-    gamma: float,
-    returns: Array,
-    discounts: Array,
-    ends: Array,
-) -> None:
-    for row, slot in enumerate(indices):
-        first = slot - slot % length
-        total, discount = np.float32(0), np.float32(1)
+def _look_ahead(lanes: Rings, indices: Array, n_step: int, gamma: float) -> tuple[Array, Array, Array]:
+    _, rewards, flags, _, length = lanes
+    returns, discounts, ends = np.zeros(len(indices), np.float32), np.ones(len(indices), np.float32), indices.copy()
+    for row in range(len(indices)):
+        first = ends[row] - ends[row] % length
         for _ in range(n_step):
+            slot = ends[row]
             if not flags[slot]:
                 break
-            total += discount * rewards[slot]
-            discount *= np.float32(gamma if flags[slot] == LIVE else 0)
-            slot = first + (slot + 1) % length
-        returns[row], discounts[row], ends[row] = total, discount, slot
+            returns[row] += discounts[row] * rewards[slot]
+            discounts[row] *= np.float32(gamma if flags[slot] == LIVE else 0)
+            ends[row] = first + (slot + 1) % length
+    return returns, discounts, ends

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotloop.kernels import layout
-from hotloop.kernels.layout import Lanes, Overwritten, SumTree
+from hotloop.kernels import layout, reference
+from hotloop.kernels.layout import Ending, Lanes, Overwritten, SumTree
 from hotloop.runtime.guard import opaque
 
 FAN_OUT = tl.constexpr(layout.FAN_OUT)
@@ -30,49 +30,52 @@ ONE_PROGRAM_ROWS = 32  # a write this small does all its phases in one launch
 Pointer = Block = Any
 
 
+take, put = reference.take, reference.put  # each field is already one launch
+
+
 @opaque
-def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, indices: Tensor, weights: Tensor, empty: Tensor) -> None:
+def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
     rows = len(uniforms)
+    indices, weights = uniforms.new_empty(rows, dtype=torch.int64), tree.leaves.new_empty(rows)
     _launch(_find, rows, TREE_ROWS, tree.leaves, tree.sums, uniforms, indices, weights, len(tree.starts), tree.starts)
-    _launch(_weigh, 1, min(triton.next_power_of_2(rows), 4096), weights, beta, empty, rows)
+    # The interpreter cannot loop to a run-time bound, so the bound is the batch's next power of two.
+    padded = triton.next_power_of_2(rows)
+    _launch(_weigh, 1, min(padded, 4096), weights, beta, empty, rows, padded)
+    return indices, weights
 
 
 @opaque
-def write(tree: SumTree, indices: Tensor, values: Tensor, stale: Overwritten, non_finite: Tensor) -> None:
+def write(
+    tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
+) -> None:
     rows, phases = len(indices), 2 + len(tree.starts)
-    shared = (*tree[:3], indices, values, *stale, non_finite, tree.starts)
+    shared = (*tree[:3], indices, values, shaping, *stale, bad, tree.starts)
     if rows <= ONE_PROGRAM_ROWS:
         _launch(_write, rows, triton.next_power_of_2(rows), *shared, 0, phases)
         return
     # Programs cannot wait for each other, so each phase that depends on the last is a launch of its own.
-    top = max(2, phases - 2)
-    for phase in range(top):
-        _launch(_write, rows, FLAT_ROWS if phase < 2 else TREE_ROWS, *shared, phase, phase + 1)
+    for first, last in ((0, 2),) if rows <= FLAT_ROWS else ((0, 1), (1, 2)):
+        _launch(_write, rows, FLAT_ROWS, *shared, first, last)
+    for phase in range(2, phases - 2):
+        _launch(_write, rows, TREE_ROWS, *shared, phase, phase + 1)
     _launch(_sum_top, 1, layout.FAN_OUT, tree.leaves, tree.sums, len(tree.leaves), len(tree.starts), tree.starts)
 
 
 @opaque
-def append(
-    lanes: Lanes,
-    reward: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    valid: Tensor,
-    largest: Tensor,
-    slots: Tensor,
-    leaves: Tensor,
-    non_finite: Tensor,
-) -> None:
-    step = reward, terminated, truncated, valid
-    _launch(_append, len(reward), FLAT_ROWS, *lanes, *step, largest, slots, leaves, non_finite, len(slots))
+def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
+    rows = len(lanes.heads)
+    slots, leaves = lanes.heads.new_empty((1 + stack) * rows), tree.leaves.new_empty((1 + stack) * rows)
+    _launch(_append, rows, FLAT_ROWS, *lanes, *ending, tree.largest, slots, leaves, bad, 1 + stack)
+    write(tree, slots, leaves, None, Overwritten(len(lanes.flags)), bad)
+    return slots[:rows], slots[rows : 2 * rows]
 
 
 @opaque
-def look_ahead(
-    lanes: Lanes, indices: Tensor, n_step: int, gamma: float, returns: Tensor, discounts: Tensor, ends: Tensor
-) -> None:
-    state = lanes.rewards, lanes.flags, lanes.length
-    _launch(_look_ahead, len(indices), FLAT_ROWS, *state, indices, gamma, returns, discounts, ends, n_step)
+def look_ahead(lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+    rows = len(indices)
+    results = lanes.rewards.new_empty(rows), lanes.rewards.new_empty(rows), torch.empty_like(indices)
+    _launch(_look_ahead, rows, FLAT_ROWS, lanes.rewards, lanes.flags, lanes.length, indices, gamma, *results, n_step)
+    return results
 
 
 def _launch(kernel: Any, rows: int, rows_per_program: int, *args: Any) -> None:
@@ -122,22 +125,24 @@ def _find(
 
 
 @triton.jit
-def _weigh(weights: Pointer, beta: Pointer, empty: Pointer, COUNT: tl.constexpr, rows: int, ROWS: tl.constexpr) -> None:
+def _weigh(
+    weights: Pointer, beta: Pointer, empty: Pointer, count: int, PADDED: tl.constexpr, rows: int, ROWS: tl.constexpr
+) -> None:
     """One program turns the batch's leaves into weights, in place."""
     least = tl.full([ROWS], INFINITY, tl.float32)
-    for start in range(0, COUNT, ROWS):
+    for start in range(0, PADDED, ROWS):
         row = start + tl.arange(0, ROWS)
-        least = tl.minimum(least, tl.load(weights + row, row < COUNT, INFINITY))
+        least = tl.minimum(least, tl.load(weights + row, row < count, INFINITY))
     smallest = tl.min(least, 0)
     tl.atomic_add(empty, 1, smallest <= 0, sem="relaxed")
     tl.debug_barrier()
-    for start in range(0, COUNT, ROWS):
+    for start in range(0, PADDED, ROWS):
         row = start + tl.arange(0, ROWS)
-        leaf = tl.load(weights + row, row < COUNT, 1.0)
+        leaf = tl.load(weights + row, row < count, 1.0)
         ratio = tl.where(leaf > smallest, smallest / tl.where(leaf > 0, leaf, 1.0), 1.0)
         weight = tl.exp2(tl.load(beta) * tl.log2(tl.maximum(ratio, SMALLEST_WEIGHT)))
         weight = tl.minimum(tl.maximum(weight, SMALLEST_WEIGHT), 1.0)
-        tl.store(weights + row, tl.where(leaf > 0, weight, 0.0), row < COUNT)
+        tl.store(weights + row, tl.where(leaf > 0, weight, 0.0), row < count)
 
 
 @triton.jit
@@ -156,9 +161,10 @@ def _write(
     largest: Pointer,
     indices: Pointer,
     values: Pointer,
+    shaping: Pointer,
+    capacity: int,
     then: Pointer,
     now: Pointer,
-    capacity: int,
     non_finite: Pointer,
     STARTS: tl.constexpr,
     FIRST: tl.constexpr,
@@ -173,9 +179,19 @@ def _write(
     if FIRST < 2:
         value = tl.load(values + row, row < rows, 0.0)
         finite = tl.abs(value) < INFINITY
-        since = tl.load(then)
-        behind = index - since % capacity
-        kept &= finite & (tl.where(behind < 0, behind + capacity, behind) >= tl.load(now) - since)
+        if shaping is not None:
+            priority, alpha = (
+                tl.abs(tl.where(finite, value, 0.0)).to(tl.float64) + tl.load(shaping),
+                tl.load(shaping + 1),
+            )
+            power = tl.exp2(alpha * tl.log2(tl.where(priority > 0, priority, 1.0)))
+            value = tl.where(priority > 0, power, tl.where(alpha > 0, 0.0, 1.0)).to(tl.float32)
+            finite &= value < INFINITY
+        kept &= finite
+        if then is not None:
+            since = tl.load(then)
+            behind = index - since % capacity
+            kept &= tl.where(behind < 0, behind + capacity, behind) >= tl.load(now) - since
     for phase in tl.static_range(FIRST, LAST):
         if phase > FIRST:
             tl.debug_barrier()

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from hotloop.trees import Tree
+
 FAN_OUT = 32  # one warp, or two cache lines of leaves
 
 # What a slot of a lane holds. A slot that is not LIVE holds at most an observation.
@@ -37,9 +39,9 @@ class SumTree(NamedTuple):
 class Overwritten(NamedTuple):
     """The slots of a ring that were written between two readings of its row counter."""
 
-    then: Tensor  # int64 [1]
-    now: Tensor  # int64 [1]
     capacity: int
+    then: Tensor | None = None  # int64 [1]; None if no slot was
+    now: Tensor | None = None
 
 
 class Lanes(NamedTuple):
@@ -64,6 +66,15 @@ class Lanes(NamedTuple):
         return cls(torch.zeros(lanes, dtype=torch.int64, device=device), rewards, flags, ages, length)
 
 
+class Ending(NamedTuple):
+    """How one step of each lane came out."""
+
+    reward: Tensor  # float32
+    terminated: Tensor  # bool, like the rest
+    truncated: Tensor
+    valid: Tensor
+
+
 def level_sizes(slots: int) -> list[int]:
     """The padded size of each level, from the leaves to the root."""
     sizes: list[int] = []
@@ -79,46 +90,41 @@ def tree_bytes(slots: int) -> int:
 
 
 class Kernels(Protocol):
-    """Every kernel takes contiguous tensors, writes its results in place, and reads nothing on the host."""
+    """Every kernel takes contiguous tensors, and reads nothing on the host that a graph would need."""
 
     __name__: str
 
-    def draw(
-        self, tree: SumTree, uniforms: Tensor, beta: Tensor, indices: Tensor, weights: Tensor, empty: Tensor
-    ) -> None:
-        """Stratified sampling: row j finds the leaf at mass (j + uniforms[j]) * total / rows.
+    def draw(self, tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
+        """Stratified indices and their weights: row j finds the leaf at mass (j + uniforms[j]) * total / rows.
 
         A leaf of 0 is never found. Weights are (the batch's smallest leaf / leaf) ** beta. A tree with
         no mass gives index 0 and weight 0, and adds 1 to `empty`.
         """
 
-    def write(self, tree: SumTree, indices: Tensor, values: Tensor, stale: Overwritten, non_finite: Tensor) -> None:
+    def write(
+        self, tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
+    ) -> None:
         """Set leaves, and recompute their parents from the children so that nothing drifts.
 
-        Of repeated indices the largest value wins. Stale slots and indices outside the ring are skipped.
-        So are values that are not finite, which are counted.
+        With `shaping`, which is float64 (epsilon, alpha), a leaf is (|value| + epsilon) ** alpha. That is
+        worked out in float64, so that every back end rounds it to the same float32.
+
+        Of repeated indices the largest leaf wins. Stale slots and indices outside the ring are skipped.
+        So are values that are not finite, which are counted in `bad`.
         """
 
-    def append(
-        self,
-        lanes: Lanes,
-        reward: Tensor,
-        terminated: Tensor,
-        truncated: Tensor,
-        valid: Tensor,
-        largest: Tensor,
-        slots: Tensor,
-        leaves: Tensor,
-        non_finite: Tensor,
-    ) -> None:
-        """Record one step of each lane, and give the tree's new `leaves` for `slots`, both [1 + stack, lanes].
+    def append(self, lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
+        """Record one step of each lane at the largest priority. Gives its slot and its successor's.
 
-        Row 0 is the transition's slot and row 1 its successor's. From row 1 on, slots stop being live,
-        because their frames are about to be overwritten. A reward that is not finite is counted, and
-        its episode ends before it.
+        The `stack` slots after it stop being live, because their frames are about to be overwritten. A
+        reward that is not finite is counted in `bad`, and its episode ends before it.
         """
 
-    def look_ahead(
-        self, lanes: Lanes, indices: Tensor, n_step: int, gamma: float, returns: Tensor, discounts: Tensor, ends: Tensor
-    ) -> None:
-        """Follow each slot for up to `n_step` live slots; `ends` is where the bootstrap observation is."""
+    def look_ahead(self, lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Follow each slot for up to `n_step` live slots. Gives returns, discounts and the slots to bootstrap from."""
+
+    def take(self, fields: Tree, slots: Tensor | None) -> Tree:
+        """Copies of these rows, or of all rows, of each field."""
+
+    def put(self, fields: Tree, slots: Tensor, rows: Tree) -> None:
+        """Write rows into distinct slots of each field."""

@@ -1,17 +1,30 @@
 """The kernels in plain torch: the reference for the other two, and the back end for other devices."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
-from hotloop.kernels.layout import FAN_OUT, LIVE, MAX_AGE, SMALLEST_WEIGHT, TERMINAL, Lanes, Overwritten, SumTree
+from hotloop.kernels.layout import (
+    FAN_OUT,
+    LIVE,
+    MAX_AGE,
+    SMALLEST_WEIGHT,
+    TERMINAL,
+    Ending,
+    Lanes,
+    Overwritten,
+    SumTree,
+)
+from hotloop.trees import Tree, tree_map
 
 
-def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, indices: Tensor, weights: Tensor, empty: Tensor) -> None:
+def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
     *levels, total = _levels(tree)
     rows = len(uniforms)
     mass = (torch.arange(rows, device=uniforms.device) + uniforms) * (total / rows)
     child = torch.arange(FAN_OUT, device=uniforms.device)
-    node = torch.zeros_like(indices)
+    node = torch.zeros_like(uniforms, dtype=torch.int64)
     for level in reversed(levels):
         children = level.view(-1, FAN_OUT)[node].double()
         running = children.cumsum(1)
@@ -20,46 +33,36 @@ def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, indices: Tensor, weights
         chosen = torch.where((running > mass[:, None]) & (children > 0), child, last).amin(1, keepdim=True)
         mass = mass - (running - children).gather(1, chosen)[:, 0]
         node = node * FAN_OUT + chosen[:, 0]
-    leaves = tree.leaves[node]
-    indices.copy_(node)
-    weights.copy_(torch.where(leaves > 0, ((leaves.min() / leaves) ** beta).clamp(min=SMALLEST_WEIGHT), 0))
     empty.add_(total[0] <= 0)
+    leaves = tree.leaves[node]
+    return node, torch.where(leaves > 0, ((leaves.min() / leaves) ** beta).clamp(min=SMALLEST_WEIGHT), 0)
 
 
-def write(tree: SumTree, indices: Tensor, values: Tensor, stale: Overwritten, non_finite: Tensor) -> None:
-    finite = values.isfinite()
-    non_finite.add_((~finite).sum())
-    fresh = (indices - stale.then) % stale.capacity >= stale.now - stale.then
-    kept = finite & fresh & (indices >= 0) & (indices < stale.capacity)
-    node = torch.where(kept, indices, 0)
-    tree.leaves.scatter_reduce_(0, node, torch.where(kept, 0, torch.inf).to(values.dtype), "amin")
-    values = torch.where(kept, values, 0)
-    tree.leaves.scatter_reduce_(0, node, values, "amax")
-    tree.largest.clamp_(min=values.max())
-    levels = _levels(tree)
-    for children, parents in zip(levels, levels[1:], strict=False):
+def write(
+    tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
+) -> None:
+    leaves = values if shaping is None else ((values.double().abs() + shaping[0]) ** shaping[1]).float()
+    finite = values.isfinite() & leaves.isfinite()
+    bad.add_((~finite).sum())
+    kept = finite & (indices >= 0) & (indices < stale.capacity)
+    if stale.then is not None and stale.now is not None:
+        kept &= (indices - stale.then) % stale.capacity >= stale.now - stale.then
+    node, leaves = torch.where(kept, indices, 0), torch.where(kept, leaves, 0)
+    tree.leaves.scatter_reduce_(0, node, torch.where(kept, leaves * 0, torch.inf), "amin")
+    tree.leaves.scatter_reduce_(0, node, leaves, "amax")
+    tree.largest.clamp_(min=leaves.max())
+    for children, parents in pairwise(_levels(tree)):
         node = node // FAN_OUT
         parents[node] = children.view(-1, FAN_OUT)[node].sum(1, dtype=torch.float64)
 
 
-def append(
-    lanes: Lanes,
-    reward: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    valid: Tensor,
-    largest: Tensor,
-    slots: Tensor,
-    leaves: Tensor,
-    non_finite: Tensor,
-) -> None:
+def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
+    reward, terminated, truncated, valid = ending
     lane = torch.arange(len(reward), device=reward.device)
-    ahead = torch.arange(len(slots), device=reward.device)[:, None]
+    ahead = torch.arange(1 + stack, device=reward.device)[:, None]
     ring = lane * lanes.length + (lanes.heads + ahead) % lanes.length
     stored, broken = valid & reward.isfinite(), valid & ~reward.isfinite()
-    non_finite.add_(broken.sum())
-    slots.copy_(torch.where(stored, ring, len(lanes.flags) + lane))
-    leaves.copy_(torch.where(ahead == 0, largest, 0).expand_as(leaves))
+    bad.add_(broken.sum())
 
     age = lanes.ages[ring[0]]
     flags = torch.where(ahead == 0, LIVE + TERMINAL * terminated, 0).to(torch.uint8)
@@ -71,22 +74,31 @@ def append(
     head = lane * lanes.length + lanes.heads % lanes.length
     lanes.ages[head] = torch.where(ended, 0, lanes.ages[head])
 
+    slots = torch.where(stored, ring, len(lanes.flags) + lane)
+    leaves = torch.where(ahead == 0, tree.largest, 0).expand_as(slots)
+    write(tree, slots.flatten(), leaves.flatten(), None, Overwritten(len(lanes.flags)), bad)
+    return slots[0], slots[1]
 
-def look_ahead(
-    lanes: Lanes, indices: Tensor, n_step: int, gamma: float, returns: Tensor, discounts: Tensor, ends: Tensor
-) -> None:
+
+def look_ahead(lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
     first = indices - indices % lanes.length
     slot, going = indices, torch.ones_like(indices, dtype=torch.bool)
-    total, discount = torch.zeros_like(returns), torch.ones_like(discounts)
+    total, discount = torch.zeros_like(slot, dtype=torch.float32), torch.ones_like(slot, dtype=torch.float32)
     for _ in range(n_step):
         flags = lanes.flags[slot]
         going = going & (flags != 0)
         total = torch.where(going, total + discount * lanes.rewards[slot], total)
         discount = torch.where(going, torch.where(flags == LIVE, discount * gamma, 0), discount)
         slot = torch.where(going, first + (slot + 1) % lanes.length, slot)
-    returns.copy_(total)
-    discounts.copy_(discount)
-    ends.copy_(slot)
+    return total, discount, slot
+
+
+def take(fields: Tree, slots: Tensor | None) -> Tree:
+    return tree_map(lambda field: field.clone() if slots is None else field.index_select(0, slots), fields)
+
+
+def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
+    tree_map(lambda field, new: field.index_copy_(0, slots, new), fields, rows)
 
 
 def _levels(tree: SumTree) -> list[Tensor]:

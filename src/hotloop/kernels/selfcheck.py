@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hotloop.kernels import reference
-from hotloop.kernels.layout import Kernels, Lanes, Overwritten, SumTree
+from hotloop.kernels.layout import Ending, Kernels, Lanes, Overwritten, SumTree
 
 
 def disagreement(kernels: Kernels, device: torch.device) -> str | None:
@@ -34,22 +34,19 @@ def exercise(
 
     capacity = lanes * length
     tree, ring = SumTree.zeros(capacity, device), Lanes.zeros(lanes, length, device)
-    faults, counter = zeros(dtype=torch.int64), zeros(1, dtype=torch.int64)
-    slots, leaves = zeros(3, lanes, dtype=torch.int64), zeros(3, lanes)
+    faults, counter, beta = zeros(dtype=torch.int64), zeros(1, dtype=torch.int64), zeros() + 0.4
     ring.heads.fill_(length - 2)
     for _ in range(4):
-        step = with_nans(uniform(lanes)), uniform(lanes) < 0.1, uniform(lanes) < 0.1, uniform(lanes) < 0.9
-        kernels.append(ring, *step, tree.largest, slots, leaves, faults)
-        kernels.write(tree, slots.view(-1), leaves.view(-1), Overwritten(counter, counter, capacity), faults)
+        ending = Ending(with_nans(uniform(lanes)), uniform(lanes) < 0.1, uniform(lanes) < 0.1, uniform(lanes) < 0.9)
+        slots = torch.stack(kernels.append(ring, tree, ending, 2, faults))
 
-    indices, weights, beta = zeros(rows, dtype=torch.int64), zeros(rows), zeros() + 0.4
-    kernels.draw(tree, uniform(rows, dtype=torch.float64), beta, indices, weights, faults)
-    stale = Overwritten(counter + 2 * capacity - 3, counter + 2 * capacity + capacity // 4, capacity)
+    indices, _ = kernels.draw(tree, uniform(rows, dtype=torch.float64), beta, faults)
+    shaping = torch.tensor([1e-6, 0.6], dtype=torch.float64, device=device)
+    stale = Overwritten(capacity, counter + 2 * capacity - 3, counter + 2 * capacity + capacity // 4)
     for count in (rows, min(rows, 8)):
-        kernels.write(tree, indices[-count:].clone(), with_nans(9 * uniform(count)), stale, faults)
-    kernels.draw(tree, uniform(rows, dtype=torch.float64), beta, indices, weights, faults)
-    returns, discounts, ends = zeros(rows), zeros(rows), zeros(rows, dtype=torch.int64)
-    kernels.look_ahead(ring, indices, 3, 0.9, returns, discounts, ends)
+        kernels.write(tree, indices[-count:].clone(), with_nans(40 * uniform(count) - 20), shaping, stale, faults)
+    indices, weights = kernels.draw(tree, uniform(rows, dtype=torch.float64), beta, faults)
+    returns, discounts, ends = kernels.look_ahead(ring, indices, 3, 0.9)
 
     drawn = {"indices": indices, "weights": weights, "returns": returns, "discounts": discounts, "ends": ends}
     results = {**ring._asdict(), **tree._asdict(), "slots": slots, "faults": faults, **drawn}

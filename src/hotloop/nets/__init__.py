@@ -2,6 +2,6 @@
 
 from hotloop.nets.convnet import ConvEncoder, ConvNetPolicy, LayerSpec
 from hotloop.nets.encoders import Encoder, EncoderFactory
-from hotloop.nets.mlp import mlp
+from hotloop.nets.mlp import MLP
 
-__all__ = ["ConvEncoder", "ConvNetPolicy", "Encoder", "EncoderFactory", "LayerSpec", "mlp"]
+__all__ = ["MLP", "ConvEncoder", "ConvNetPolicy", "Encoder", "EncoderFactory", "LayerSpec"]

@@ -8,12 +8,13 @@ from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 from hotloop.errors import SettingError
+from hotloop.module import Module
 from hotloop.nets.encoders import Encoder, EncoderFactory
-from hotloop.nets.mlp import mlp
+from hotloop.nets.mlp import MLP
 from hotloop.trees import Tree
 
 
-class ActorCritic(nn.Module):
+class ActorCritic(Module):
     """Encoder, then GRU if `memory_size` is given, then one MLP for the actor and one for the critic.
 
     With the same keys, both read the same features. With different keys the critic has an encoder of
@@ -40,8 +41,8 @@ class ActorCritic(nn.Module):
         self.feature_size = memory_size or self.encoder.features
         self.critic_encoder = None if critic_space == actor_space else Encoder(critic_space, encoder)
         critic_inputs = self.critic_encoder.features + (memory_size or 0) if self.critic_encoder else self.feature_size
-        self.actor = mlp(self.feature_size, hidden, outputs, activation=nn.Tanh, output_gain=0.01)
-        self.critic = mlp(critic_inputs, hidden, 1, activation=nn.Tanh, output_gain=1.0)
+        self.actor = MLP(self.feature_size, hidden, outputs, activation=torch.tanh_, output_gain=0.01)
+        self.critic = MLP(critic_inputs, hidden, 1, activation=torch.tanh_, output_gain=1.0)
 
     def features(self, obs: Tree, memory: Tensor | None, first: Tensor | None) -> Tensor:
         """What the actor reads; with a GRU, that is its new state.

@@ -3,35 +3,55 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
-def mlp(
-    inputs: int,
-    hidden: Sequence[int],
-    outputs: int,
-    *,
-    activation: Callable[[], nn.Module] = nn.ReLU,
-    layer_norm: bool = False,
-    output_gain: float | None = None,
-) -> nn.Sequential:
-    """Hidden layers, then a linear output. With `output_gain` the weights start orthogonal."""
+class MLP(nn.Module):
+    """Hidden layers, then a linear output. With `output_gain` the weights start orthogonal.
 
-    def linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
-        layer = nn.Linear(inputs, outputs)
-        return layer if output_gain is None else orthogonal(layer, gain)
+    The parameters are `weight0`, `bias0`, `weight1` and so on, with `norm_weight0` and `norm_bias0` for
+    LayerNorm. They are not submodules, because at these sizes calling a module costs as much as its work.
+    """
 
-    widths, layers = [inputs, *hidden], nn.Sequential()
-    for before, after in pairwise(widths):
-        layers.append(linear(before, after, math.sqrt(2)))
-        if layer_norm:
-            layers.append(nn.LayerNorm(after))
-        layers.append(activation())
-    return layers.append(linear(widths[-1], outputs, output_gain or 0.0))
+    def __init__(
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        *,
+        activation: Callable[[Tensor], Tensor] = torch.relu_,
+        layer_norm: bool = False,
+        output_gain: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.widths = [int(width) for width in (inputs, *hidden, outputs)]
+        self.activation, self.layer_norm = activation, layer_norm
+        for i, (before, after) in enumerate(pairwise(self.widths)):
+            layer, is_hidden = nn.Linear(before, after), i < len(hidden)
+            if output_gain is not None:
+                orthogonal(layer, math.sqrt(2) if is_hidden else output_gain)
+            self.register_parameter(f"weight{i}", layer.weight)
+            self.register_parameter(f"bias{i}", layer.bias)
+            if layer_norm and is_hidden:
+                self.register_parameter(f"norm_weight{i}", nn.Parameter(torch.ones(after)))
+                self.register_parameter(f"norm_bias{i}", nn.Parameter(torch.zeros(after)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        parameter: Any = iter(self._parameters.values()).__next__
+        for width in self.widths[1:-1]:
+            x = nn.functional.linear(x, parameter(), parameter())
+            if self.layer_norm:
+                x = torch.layer_norm(x, (width,), parameter(), parameter())
+            x = self.activation(x)
+        return nn.functional.linear(x, parameter(), parameter())
+
+    def extra_repr(self) -> str:
+        return f"widths={self.widths}, layer_norm={self.layer_norm}"
 
 
 def orthogonal(layer: Layer, gain: float = 1.0) -> Layer:

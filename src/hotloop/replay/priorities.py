@@ -49,8 +49,8 @@ class Priorities(Resident, ABC):
             self.register_buffer(name, getattr(self.tree, name))
         self.register_buffer("current_beta", torch.full((), float(beta_start), dtype=torch.float32, device=device))
         self.register_buffer("beta_clock", torch.zeros((), dtype=torch.int64, device=device))
-        never = torch.zeros(1, dtype=torch.int64, device=device)
-        self.nothing_stale = Overwritten(never, never, slots)
+        self.shaping = torch.tensor([epsilon, alpha], dtype=torch.float64, device=device)
+        self.nothing_stale = Overwritten(slots)
         self.bad_priority = Fault(
             NonFiniteError,
             "{count} TD error(s) were NaN or infinite. Those rows keep their old priorities, and the rest "
@@ -104,22 +104,13 @@ class Priorities(Resident, ABC):
                 raise EmptyReplayError("The replay is empty. Add rows before sampling; can_sample() says when.")
             self._has_rows = True
 
-    def _draw(self, indices: Tensor) -> Tensor:
-        """Fill `indices` with a stratified sample, and return its importance weights."""
-        rows = indices.shape[0]
+    def _draw(self, rows: int) -> tuple[Tensor, Tensor]:
         uniforms = torch.rand(rows, dtype=torch.float64, device=self.device, generator=self.generator)
-        weights = torch.empty(rows, dtype=torch.float32, device=self.device)
-        self.kernels.draw(self.tree, uniforms, self.current_beta, indices, weights, self.empty_draw.count)
-        return weights
+        return self.kernels.draw(self.tree, uniforms, self.current_beta, self.empty_draw.count)
 
-    def _write(self, indices: Tensor, leaves: Tensor, stale: Overwritten) -> None:
-        if indices.shape[0]:
-            self.kernels.write(self.tree, indices, leaves, stale, self.bad_priority.count)
-
-    def _leaves(self, td_errors: Tensor) -> Tensor:
-        priorities = td_errors.abs().add_(self.epsilon)
-        # pow(NaN, 0) is 1, which would hide a bad value.
-        return priorities.pow_(self.alpha) if self.alpha else priorities.mul_(0).add_(1)
+    def _write_errors(self, indices: Tensor, td_errors: Tensor, stale: Overwritten) -> None:
+        if indices.numel():
+            self.kernels.write(self.tree, indices, td_errors, self.shaping, stale, self.bad_priority.count)
 
     def _checked_errors(self, td_errors: Any, indices: Tensor) -> Tensor:
         errors = as_tensor(td_errors, "td_errors")
@@ -129,7 +120,9 @@ class Priorities(Resident, ABC):
                     f"td_errors has shape {tuple(errors.shape)}. Give one for each of {len(indices)} rows."
                 )
             errors = errors[:, 0]
-        return errors.to(self.device, torch.float32)
+        if errors.dtype is not torch.float32 or errors.device != self.device:
+            errors = errors.to(self.device, torch.float32)
+        return errors.contiguous()
 
     def _checked_indices(self, values: Any) -> Tensor:
         """A user's own indices. Outside a graph a bad one is refused; inside, it is skipped and counted."""

@@ -63,21 +63,23 @@ class PrioritizedReplay(Priorities):
     def add(self, rows: Mapping[str, Any]) -> None:
         """Store any number of rows over the oldest ones, at the largest priority seen so far."""
         tensors, count = checked_rows(self.example, rows, self.device)
+        if count == 0:
+            return
         lost = max(0, count - self.capacity)
         slots = (torch.arange(lost, count, device=self.device) + self.added) % self.capacity
-        tree_map(lambda field, new: field.index_copy_(0, slots, new[lost:]), self.fields.tree, tensors)
-        self._write(slots, self.tree.largest.expand(count - lost).contiguous(), self.nothing_stale)
+        self.kernels.put(self.fields.tree, slots, tree_map(lambda x: x[lost:], tensors) if lost else tensors)
+        leaves = self.tree.largest.repeat(count - lost)
+        self.kernels.write(self.tree, slots, leaves, None, self.nothing_stale, self.bad_priority.count)
         self.added.add_(count)
 
     def sample(self, batch_size: int) -> Sample:
         """A stratified sample, with replacement."""
         self._require_rows(batch_size)
-        indices = torch.empty(batch_size, dtype=torch.int64, device=self.device)
-        weights = self._draw(indices)
+        indices, weights = self._draw(batch_size)
         if not self.epsilon:
             self.empty_draw.poll()
-        data = tree_map(lambda field: field.index_select(0, indices), self.fields.tree)
-        return Sample(data, indices, weights, self.added.clone())
+        take = self.kernels.take
+        return Sample(take(self.fields.tree, indices), indices, weights, take(self.added, None))
 
     def update_priorities(self, sample: Sample | Any, td_errors: Any) -> None:
         """Set priorities from TD errors. Of repeated rows the largest wins.
@@ -86,10 +88,10 @@ class PrioritizedReplay(Priorities):
         indices are checked first, which waits for the device.
         """
         if isinstance(sample, Sample):
-            indices, stale = sample.indices.contiguous(), Overwritten(sample.added, self.added, self.capacity)
+            indices, stale = sample.indices.contiguous(), Overwritten(self.capacity, sample.added, self.added)
         else:
             indices, stale = self._checked_indices(sample), self.nothing_stale
-        self._write(indices, self._leaves(self._checked_errors(td_errors, indices)), stale)
+        self._write_errors(indices, self._checked_errors(td_errors, indices), stale)
         self.bad_priority.poll()
 
     def _holds(self, indices: Tensor) -> Tensor:

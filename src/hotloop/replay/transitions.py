@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotloop.errors import NonFiniteError
-from hotloop.kernels.layout import MAX_AGE, Lanes, tree_bytes
+from hotloop.kernels.layout import MAX_AGE, Ending, Lanes, tree_bytes
 from hotloop.replay.budget import fit_capacity, row_bytes
 from hotloop.replay.fields import checked_rows
 from hotloop.replay.priorities import Priorities
@@ -109,11 +109,6 @@ class TransitionReplay(Priorities):
         self._example |= {"terminated": flag, "truncated": flag, "valid": flag}
         self._firsts = torch.arange(num_envs, device=device) * self.lanes.length
         self._frames_back = torch.arange(frame_stack - 1, -1, -1, device=device)
-        # What `kernels.append` writes, with its views made once: making one costs as much as the kernel.
-        self._slots = torch.zeros(1 + frame_stack, num_envs, dtype=torch.int64, device=device)
-        self._entries = torch.zeros_like(self._slots, dtype=torch.float32)
-        self._here, self._next = self._slots[:2]
-        self._tree_change = self._slots.view(-1), self._entries.view(-1)
 
     def __len__(self) -> int:
         return int(self.lanes.flags.count_nonzero())
@@ -165,15 +160,11 @@ class TransitionReplay(Priorities):
         next_legal: Tensor | None = None,
     ) -> None:
         """`add` without its checks, for device tensors of the right dtypes that continue each episode."""
-        ending = reward.contiguous(), terminated.contiguous(), truncated.contiguous(), valid.contiguous()
-        self.kernels.append(self.lanes, *ending, self.tree.largest, self._slots, self._entries, self.bad_reward.count)
-        self._write(*self._tree_change, self.nothing_stale)
-        fields = self.fields.tree
-        _put(fields["obs"], self._here, obs)
-        _put(fields["action"], self._here, action)
-        _put(fields["obs"], self._next, next_obs)
-        if next_legal is not None:
-            _put(fields["next_legal"], self._next, next_legal)
+        kernels, fields = self.kernels, self.fields.tree
+        ending = Ending(reward.contiguous(), terminated.contiguous(), truncated.contiguous(), valid.contiguous())
+        slots, next_slots = kernels.append(self.lanes, self.tree, ending, self.frame_stack, self.bad_reward.count)
+        kernels.put((fields["obs"], fields["action"]), slots, (obs, action))
+        kernels.put((fields["obs"], fields.get("next_legal")), next_slots, (next_obs, next_legal))
 
     def interrupt(self, envs: Tensor | None = None) -> None:
         """End the running episodes, or those where `envs` is set, as if they had been truncated."""
@@ -193,22 +184,12 @@ class TransitionReplay(Priorities):
 
     def draw(self, batch_size: int) -> Transitions:
         """`sample` without its checks, for an update that writes priorities back before the next `add`."""
-        slots = torch.empty(2 * batch_size, dtype=torch.int64, device=self.device)
-        indices, ends = slots[:batch_size], slots[batch_size:]
-        weights = self._draw(indices)
-        reward, discount = torch.empty_like(weights), torch.empty_like(weights)
-        self.kernels.look_ahead(self.lanes, indices, self.n_step, self.gamma, reward, discount, ends)
-        fields, both = self.fields.tree, self._observations(slots)
-        return Transitions(
-            obs=tree_map(lambda x: x[:batch_size], both),
-            action=_take(fields["action"], indices),
-            reward=reward,
-            next_obs=tree_map(lambda x: x[batch_size:], both),
-            discount=discount,
-            next_legal=_take(fields.get("next_legal"), ends),
-            indices=indices,
-            weights=weights,
-        )
+        kernels, fields = self.kernels, self.fields.tree
+        indices, weights = self._draw(batch_size)
+        reward, discount, ends = kernels.look_ahead(self.lanes, indices, self.n_step, self.gamma)
+        obs, action = self._observations(indices), kernels.take(fields["action"], indices)
+        next_legal = kernels.take(fields["next_legal"], ends) if "next_legal" in fields else None
+        return Transitions(obs, action, reward, self._observations(ends), discount, next_legal, indices, weights)
 
     def update_priorities(self, sample: Transitions | Any, td_errors: Any) -> None:
         """As `PrioritizedReplay.update_priorities`. Without `prioritized` it changes nothing."""
@@ -219,18 +200,20 @@ class TransitionReplay(Priorities):
     def write_back(self, indices: Tensor, td_errors: Tensor) -> None:
         """`update_priorities` without its checks, for the indices of the latest `draw`."""
         if self.prioritized:
-            self._write(indices, self._leaves(td_errors), self.nothing_stale)
+            self._write_errors(indices, td_errors, self.nothing_stale)
 
     def _head_slots(self) -> Tensor:
         return self._firsts + self.lanes.heads % self.lanes.length
 
     def _observations(self, slots: Tensor) -> Tree:
         if self.frame_stack == 1:
-            return _take(self.fields.tree["obs"], slots)
+            return self.kernels.take(self.fields.tree["obs"], slots)
         back = torch.minimum(self._frames_back, self.lanes.ages[slots][:, None])
         position = (slots % self.lanes.length)[:, None]
         frames = slots[:, None] - position + (position - back) % self.lanes.length
-        return tree_map(lambda x: x.unflatten(0, frames.shape), _take(self.fields.tree["obs"], frames.view(-1)))
+        return tree_map(
+            lambda x: x.unflatten(0, frames.shape), self.kernels.take(self.fields.tree["obs"], frames.view(-1))
+        )
 
     def _holds(self, indices: Tensor) -> Tensor:
         inside = indices.clamp(0, len(self.lanes.flags) - 1)
@@ -245,11 +228,3 @@ class TransitionReplay(Priorities):
         then, now = sample.heads[lane], self.lanes.heads[lane]
         untouched = (indices - then) % length >= now - then
         return torch.where(untouched & (self.lanes.flags[indices] != 0), indices, -1)
-
-
-def _put(fields: Tree, slots: Tensor, rows: Tree) -> None:
-    tree_map(lambda field, new: field.index_copy_(0, slots, new), fields, rows)
-
-
-def _take(fields: Tree, slots: Tensor) -> Tree:
-    return tree_map(lambda field: field.index_select(0, slots), fields)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.errors import HotloopError
-from hotloop.runtime.guard import inside_graph
+from hotloop.runtime.guard import guarded, inside_graph
 from hotloop.runtime.state import Resident
 
 
@@ -21,7 +21,7 @@ class Fault(Resident):
 
     def check(self) -> None:
         """Raise if the fault has happened since the last check. This waits for the device."""
-        if count := int(self.count):
+        if count := self.count.item():
             self.count.zero_()
             if self._mirror is not None:
                 self._mirror.zero_()
@@ -29,11 +29,12 @@ class Fault(Resident):
 
     def poll(self) -> None:
         """Like `check`, but never waits: on CUDA a fault shows a call or two late, and not inside a graph."""
-        if inside_graph():
-            return
-        if self._mirror is None or self._mirror.item():
-            self.check()
-        if self._mirror is not None:
+        if self._mirror is None:
+            if not guarded():
+                self.check()
+        elif not inside_graph():
+            if self._mirror.item():
+                self.check()
             self._mirror.copy_(self.count, non_blocking=True)
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn, ParamSpec
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from hotloop.errors import CaptureError
 from hotloop.trees import tree_leaves
 
 P = ParamSpec("P")
+R = TypeVar("R")
 aten: Any = torch.ops.aten
 
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
@@ -37,16 +38,16 @@ def inside_graph() -> bool:
     return guarded() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-def opaque(kernel: Callable[P, None]) -> Callable[P, None]:
-    """Mark a kernel that works outside torch's dispatcher. It must write its results into its arguments."""
+def opaque(kernel: Callable[P, R]) -> Callable[P, R]:
+    """Mark a kernel that works outside torch's dispatcher, so that the guard takes it for one operation."""
 
     @functools.wraps(kernel)
-    def launch(*args: P.args, **kwargs: P.kwargs) -> None:
+    def launch(*args: P.args, **kwargs: P.kwargs) -> R:
         guard = _active.get()
         if guard is None:
             return kernel(*args, **kwargs)
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            guard.run(kernel, args, kwargs)
+            return guard.run(kernel, args, kwargs)
 
     return launch
 
@@ -91,6 +92,9 @@ class Guard(TorchDispatchMode):
         return operation(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with self:  # inference mode leaves such an operation whole, and its parts may read the host
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
         if func.overloadpacket in _INDEXING:
             if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]):
                 self.refuse(func, "selects rows with a boolean mask; torch.where keeps the shape")

@@ -4,16 +4,21 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hotloop.errors import CheckpointError, DeviceError
+from hotloop.module import Module
 from hotloop.trees import Tree, tree_items, tree_map
 
 EXTRA_STATE = "_extra_state"
 
 
-class Resident(nn.Module):
+class Resident(Module):
     """A module that stays on the device it was built on, and loads a state whole or not at all."""
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)
+        self.__dict__[name] = tensor  # it is never replaced, so it can be a quick attribute too
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         require_same_layout(self.state_dict(), {name: value.shape for name, value in state_dict.items()})

@@ -261,7 +261,7 @@ class Trainer:
         gaps = []
         if saved["device"] != self.device.type:
             gaps.append(
-                f"Random numbers were reseeded, as their state does not carry from {saved['device']} to {self.device.type}."
+                f"Random state does not carry from {saved['device']} to {self.device.type}, so it was reseeded."
             )
         env_state = unpack(saved["env"], archive.read("env0"))
         if env_state is None or not self.env.load_state_dict(env_state):
