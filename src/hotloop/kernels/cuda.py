@@ -27,8 +27,6 @@ TREE_ROWS = 128 if triton.knobs.runtime.interpret else 4  # rows per program, wh
 FLAT_ROWS = 256  # rows per program, where a row is one value
 ONE_PROGRAM_ROWS = 32  # a write this small does all its phases in one launch
 
-Pointer = Block = Any
-
 
 take, put = reference.take, reference.put  # each field is already one launch
 
@@ -80,16 +78,17 @@ def look_ahead(lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tupl
 
 def _launch(kernel: Any, rows: int, rows_per_program: int, *args: Any) -> None:
     with torch.cuda.device_of(args[0]):
-        kernel[(triton.cdiv(rows, rows_per_program),)](*args, rows, rows_per_program, num_warps=4)
+        # Fused multiply-adds would round differently from the other back ends.
+        kernel[(triton.cdiv(rows, rows_per_program),)](*args, rows, rows_per_program, enable_fp_fusion=False)
 
 
 @triton.jit
-def _my_rows(ROWS: tl.constexpr) -> Block:
+def _my_rows(ROWS: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
 
 
 @triton.jit
-def _descend(level: Pointer, node: Block, mass: Block) -> Block:
+def _descend(level: tl.tensor, node: tl.tensor, mass: tl.tensor) -> tuple:
     child = tl.arange(0, FAN_OUT)[None, :]
     children = tl.load(level + node[:, None] * FAN_OUT + child).to(tl.float64)
     running = tl.cumsum(children, 1)
@@ -103,14 +102,14 @@ def _descend(level: Pointer, node: Block, mass: Block) -> Block:
 
 @triton.jit
 def _find(
-    leaves: Pointer,
-    sums: Pointer,
-    uniforms: Pointer,
-    indices: Pointer,
-    found: Pointer,
+    leaves: tl.tensor,
+    sums: tl.tensor,
+    uniforms: tl.tensor,
+    indices: tl.tensor,
+    found: tl.tensor,
     DEPTH: tl.constexpr,
     STARTS: tl.constexpr,
-    rows: int,
+    rows: tl.int32,
     ROWS: tl.constexpr,
 ) -> None:
     row = _my_rows(ROWS)
@@ -126,7 +125,13 @@ def _find(
 
 @triton.jit
 def _weigh(
-    weights: Pointer, beta: Pointer, empty: Pointer, count: int, PADDED: tl.constexpr, rows: int, ROWS: tl.constexpr
+    weights: tl.tensor,
+    beta: tl.tensor,
+    empty: tl.tensor,
+    count: tl.int64,
+    PADDED: tl.constexpr,
+    rows: tl.int32,
+    ROWS: tl.constexpr,
 ) -> None:
     """One program turns the batch's leaves into weights, in place."""
     least = tl.full([ROWS], INFINITY, tl.float32)
@@ -146,7 +151,7 @@ def _weigh(
 
 
 @triton.jit
-def _sum_children(children: Pointer, parents: Pointer, parent: Block, wanted: Block) -> Block:
+def _sum_children(children: tl.tensor, parents: tl.tensor, parent: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     # Volatile, because this same program may just have written the children.
     where = children + parent[:, None] * FAN_OUT + tl.arange(0, FAN_OUT)[None, :]
     total = tl.sum(tl.load(where, wanted[:, None], 0.0, volatile=True).to(tl.float64), 1)
@@ -156,20 +161,20 @@ def _sum_children(children: Pointer, parents: Pointer, parent: Block, wanted: Bl
 
 @triton.jit
 def _write(
-    leaves: Pointer,
-    sums: Pointer,
-    largest: Pointer,
-    indices: Pointer,
-    values: Pointer,
-    shaping: Pointer,
-    capacity: int,
-    then: Pointer,
-    now: Pointer,
-    non_finite: Pointer,
+    leaves: tl.tensor,
+    sums: tl.tensor,
+    largest: tl.tensor,
+    indices: tl.tensor,
+    values: tl.tensor,
+    shaping: tl.tensor,
+    capacity: tl.int64,
+    then: tl.tensor,
+    now: tl.tensor,
+    non_finite: tl.tensor,
     STARTS: tl.constexpr,
     FIRST: tl.constexpr,
     LAST: tl.constexpr,
-    rows: int,
+    rows: tl.int32,
     ROWS: tl.constexpr,
 ) -> None:
     """Phase 0 clears the leaves, phase 1 raises them to the largest value, and each later one sums a level."""
@@ -211,12 +216,12 @@ def _write(
 
 @triton.jit
 def _sum_top(
-    leaves: Pointer,
-    sums: Pointer,
+    leaves: tl.tensor,
+    sums: tl.tensor,
     LEAVES: tl.constexpr,
     DEPTH: tl.constexpr,
     STARTS: tl.constexpr,
-    rows: int,
+    rows: tl.int32,
     ROWS: tl.constexpr,
 ) -> None:
     """One program recomputes the root and all its children."""
@@ -232,21 +237,21 @@ def _sum_top(
 
 @triton.jit
 def _append(
-    heads: Pointer,
-    rewards: Pointer,
-    flags: Pointer,
-    ages: Pointer,
-    length: int,
-    new_rewards: Pointer,
-    new_terminated: Pointer,
-    new_truncated: Pointer,
-    new_valid: Pointer,
-    largest: Pointer,
-    slots: Pointer,
-    leaves: Pointer,
-    non_finite: Pointer,
+    heads: tl.tensor,
+    rewards: tl.tensor,
+    flags: tl.tensor,
+    ages: tl.tensor,
+    length: tl.int64,
+    new_rewards: tl.tensor,
+    new_terminated: tl.tensor,
+    new_truncated: tl.tensor,
+    new_valid: tl.tensor,
+    largest: tl.tensor,
+    slots: tl.tensor,
+    leaves: tl.tensor,
+    non_finite: tl.tensor,
     SPAN: tl.constexpr,
-    rows: int,
+    rows: tl.int32,
     ROWS: tl.constexpr,
 ) -> None:
     lane = _my_rows(ROWS)
@@ -267,7 +272,7 @@ def _append(
     tl.store(rewards + here, reward, stored)
     for ahead in tl.static_range(SPAN):
         slot = first + (head + ahead) % length
-        tl.store(slots + ahead * rows + lane, tl.where(stored, slot, lane + tl.cast(rows, tl.int64) * length), real)
+        tl.store(slots + ahead * rows + lane, tl.where(stored, slot, lane + rows * length), real)
         if ahead == 0:
             tl.store(flags + slot, tl.where(terminated, LIVE + TERMINAL, LIVE).to(tl.uint8), stored)
             tl.store(leaves + lane, tl.load(largest), real)
@@ -283,16 +288,16 @@ def _append(
 
 @triton.jit
 def _look_ahead(
-    rewards: Pointer,
-    flags: Pointer,
-    length: int,
-    indices: Pointer,
-    gamma: float,
-    returns: Pointer,
-    discounts: Pointer,
-    ends: Pointer,
+    rewards: tl.tensor,
+    flags: tl.tensor,
+    length: tl.int64,
+    indices: tl.tensor,
+    gamma: tl.float32,
+    returns: tl.tensor,
+    discounts: tl.tensor,
+    ends: tl.tensor,
     N_STEP: tl.constexpr,
-    rows: int,
+    rows: tl.int32,
     ROWS: tl.constexpr,
 ) -> None:
     row = _my_rows(ROWS)

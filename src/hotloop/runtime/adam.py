@@ -1,12 +1,15 @@
 """Adam over one flat tensor, with clipping and the skip of non-finite steps inside its one kernel."""
 
+import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hotloop.errors import NonFiniteError, SettingError
 from hotloop.runtime.faults import Fault
+from hotloop.runtime.guard import opaque
 from hotloop.runtime.settings import given, require_number, require_positive
 from hotloop.runtime.state import Resident
 
@@ -50,6 +53,7 @@ class Adam(Resident):
         if not trained:
             raise SettingError("Adam was given no parameter that requires a gradient.")
 
+        self._channels_last = [_is_channels_last(p) for p in self.trained]
         weights = self._flatten(p.detach() for p in self.trained)
         for p, part in zip(self.trained, weights.split([p.numel() for p in self.trained]), strict=True):
             p.data = part.as_strided(p.shape, p.stride()) if _is_channels_last(p) else part.view(p.shape)
@@ -74,7 +78,7 @@ class Adam(Resident):
 
     def step(self) -> Tensor:
         """Take one step with the gradients that `backward()` left. A missing gradient counts as zero."""
-        return self._descend(torch.zeros_like(p) if p.grad is None else p.grad for p in self.trained)
+        return self._descend(torch.zeros_like(p) if p.grad is None else p.grad.detach() for p in self.trained)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self.trained:
@@ -86,16 +90,14 @@ class Adam(Resident):
 
     def _flatten(self, tensors: Iterable[Tensor], out: Tensor | None = None) -> Tensor:
         """One tensor per parameter, end to end, each in the order of its parameter's memory."""
-        pairs = zip(self.trained, tensors, strict=True)
-        return torch.cat([(x.movedim(1, 3) if _is_channels_last(p) else x).reshape(-1) for p, x in pairs], out=out)
+        pairs = zip(self._channels_last, tensors, strict=True)
+        return torch.cat([(x.movedim(1, 3) if moved else x).flatten() for moved, x in pairs], out=out)
 
-    @torch.no_grad()
     def _descend(self, gradients: Iterable[Tensor]) -> Tensor:
         flat = self._flatten(gradients, out=self._gradient)
-        norm = flat.dot(flat).sqrt()
-        failed = (norm - norm).nan_to_num(1.0)
-        divisor = None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp(min=1.0)
-        steps = self.steps.add_(1 - failed)
+        norm = torch.linalg.vector_norm(flat) if flat.is_cuda else flat.dot(flat).sqrt_()  # each the faster there
+        judge = _judge_on_host if flat.is_cpu else _judge_on_device
+        failed, divisor = judge(norm, self.max_grad_norm, self.steps, self.skipped.count)
         weights, gradient, mean, square = self._pieces
         torch._fused_adam_(
             weights,
@@ -103,7 +105,7 @@ class Adam(Resident):
             mean,
             square,
             [],
-            [steps] * len(weights),
+            [self.steps] * len(weights),
             lr=self.lr,
             beta1=self.betas[0],
             beta2=self.betas[1],
@@ -114,8 +116,28 @@ class Adam(Resident):
             grad_scale=divisor,
             found_inf=failed,
         )
-        self.skipped.count.add_(failed.long())
         return norm
+
+
+def _judge_on_device(norm: Tensor, limit: float | None, steps: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Count the step as taken or skipped. Gives 1 if it must be skipped, and what to divide the gradient by."""
+    failed = (norm - norm).nan_to_num_(1.0)
+    steps.add_(norm < math.inf)
+    skipped.add_(failed.bool())
+    return failed, None if limit is None else (norm / limit).clamp_(min=1.0)
+
+
+@opaque
+def _judge_on_host(norm: Tensor, limit: float | None, steps: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The same where reading a tensor is free, and each operation on one is not."""
+    size = norm.item()
+    failed = not math.isfinite(size)
+    (skipped if failed else steps).numpy()[()] += 1
+    return _scalar(failed), None if limit is None else _scalar(max(1.0, size / limit))
+
+
+def _scalar(value: float) -> Tensor:
+    return torch.from_numpy(np.array(value, np.float32))
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

@@ -33,6 +33,8 @@ class Captured:
     With `borrow_outputs` the caller accepts that the next call overwrites the results.
     """
 
+    guard_type = Guard
+
     def __init__(
         self,
         fn: Callable[..., Tree],
@@ -71,7 +73,7 @@ class Captured:
                     f"Argument {path} of {self.name} is a {type(leaf).__name__}, which a graph would freeze. "
                     "Pass a tensor on the device."
                 )
-        guard = Guard(self.name)
+        guard = self.guard_type(self.name)
         # Libraries set up their workspaces per stream, so rehearse on the stream that will capture.
         with _on_capture_stream() if torch.cuda.is_initialized() else nullcontext(), guard.watching():
             outputs = self.fn(*args)

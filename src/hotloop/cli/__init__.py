@@ -1,0 +1,5 @@
+"""The `hotloop` command."""
+
+from hotloop.cli.entry import main
+
+__all__ = ["main"]

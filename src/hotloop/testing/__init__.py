@@ -1,0 +1,5 @@
+"""Checks that an agent is fit for CUDA graphs, on a machine with no GPU."""
+
+from hotloop.testing.checks import CHECKS, check_agent
+
+__all__ = ["CHECKS", "check_agent"]

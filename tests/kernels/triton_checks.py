@@ -1,0 +1,62 @@
+"""Checks of the Triton kernels that need a process of their own: `interpret`, or `compile` with an architecture."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from hotloop.kernels import cuda, reference
+from hotloop.kernels.selfcheck import exercise
+
+CPU = torch.device("cpu")
+SIZES = [(1, 20, 1), (5, 100, 33), (40, 500, 256), (300, 3600, 4500)]  # lanes, length, rows: depths 1, 2, 3 and 5
+CANARY, MARGIN = 0xA5, 4096
+
+
+def interpret():
+    """The interpreter ignores stores out of bounds, so every tensor gets canaries on both sides."""
+    launch = cuda._launch
+
+    def launch_between_canaries(kernel, rows, rows_per_program, *args):
+        tensors = {id(x): x for x in args if isinstance(x, torch.Tensor)}
+        rooms = {key: torch.full((x.nbytes + 2 * MARGIN,), CANARY, dtype=torch.uint8) for key, x in tensors.items()}
+        copies = {key: rooms[key][MARGIN:-MARGIN].view(x.dtype).view(x.shape).copy_(x) for key, x in tensors.items()}
+        launch(kernel, rows, rows_per_program, *[copies.get(id(x), x) for x in args])
+        for key, room in rooms.items():
+            assert (room[:MARGIN] == CANARY).all() and (room[-MARGIN:] == CANARY).all(), kernel
+            tensors[key].copy_(copies[key])
+
+    cuda._launch = launch_between_canaries
+    for size in SIZES:
+        found, expected = exercise(cuda, CPU, *size), exercise(reference, CPU, *size)
+        torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-6)
+        assert found["leaves"].equal(expected["leaves"])
+    print("agreed at", len(SIZES), "sizes")
+
+
+def compile_for(architecture):
+    """Compile each kernel with the very arguments that it is launched with."""
+    compiled = set()
+
+    def compile_instead(kernel, rows, rows_per_program, *args):
+        signature, constants = {}, {}
+        for parameter, value in zip(kernel.params, (*args, rows, rows_per_program), strict=True):
+            if parameter.is_constexpr or value is None:
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+            else:
+                signature[parameter.name] = mangle_type(value)
+        result = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", architecture, 32))
+        assert result.asm["cubin"]
+        compiled.add(kernel.__name__)
+
+    cuda._launch = compile_instead
+    for size in (SIZES[0], SIZES[-1]):
+        exercise(cuda, CPU, *size)
+    print(*sorted(compiled))
+
+
+if __name__ == "__main__":
+    interpret() if sys.argv[1] == "interpret" else compile_for(int(sys.argv[2]))
