@@ -1,14 +1,115 @@
+"""PPO on Doom end to end, on every core, beside Stable-Baselines3 and Sample Factory.
+
+All three train the same ConvNet on the same scenario with 8 engines, rollouts of 128 steps, and one pass
+over each rollout in minibatches of 256. Sample Factory needs its own virtual environment.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import tempfile
 import time
+from datetime import datetime
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import SubprocVecEnv
+from timing import machine
+from torch import nn
+
 import hotloop as hl
+
+SCENARIO, ENGINES, ROLLOUT, MINIBATCH = "VizdoomBasic-v1", 8, 128, 256
+WARM_UP, TIMED = 2048, 12_288  # decisions
+
+
+def decisions_per_second(train, warm_up=WARM_UP, timed=TIMED):
+    train(warm_up)
+    start = time.perf_counter()
+    train(timed)
+    return timed / (time.perf_counter() - start)
+
+
+def hotloop_rate():
+    settings = hl.PPO(rollout_steps=ROLLOUT, epochs=1, minibatch_size=MINIBATCH)
+    with hl.Trainer(SCENARIO, settings, num_envs=ENGINES, total_steps=10**6, device="cpu", progress=False) as trainer:
+        return decisions_per_second(trainer.train)
+
+
+class PeerConvNet(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 512)
+        convs = nn.Conv2d(3, 32, 8, 4), nn.ELU(), nn.Conv2d(32, 64, 4, 2), nn.ELU(), nn.Conv2d(64, 128, 3, 2), nn.ELU()
+        self.layers = nn.Sequential(*convs, nn.Flatten(), nn.Linear(2304, 512), nn.ELU())
+
+    def forward(self, frames):
+        return self.layers(frames)
+
+
+def peer_env():
+    import vizdoom.gymnasium_wrapper
+
+    from hotloop.envs.doom_worker import FRAME, nearest_pixels
+
+    os.chdir(tempfile.mkdtemp())
+    env = gym.make(SCENARIO, frame_skip=4, screen_resolution=vizdoom.ScreenResolution.RES_160X120)
+    channel, pixel = np.divmod(nearest_pixels(), 120 * 160)
+    where, space = pixel * 3 + channel, gym.spaces.Box(0, 255, FRAME, np.uint8)
+    return gym.wrappers.TransformObservation(env, lambda obs: obs["screen"].take(where), space)
+
+
+def stable_baselines_rate():
+    envs, network = SubprocVecEnv([peer_env] * ENGINES), {"features_extractor_class": PeerConvNet, "net_arch": []}
+    model = sb3.PPO(
+        "CnnPolicy", envs, n_steps=ROLLOUT, n_epochs=1, batch_size=MINIBATCH, policy_kwargs=network, device="cpu"
+    )
+    try:
+        return decisions_per_second(lambda steps: model.learn(steps, reset_num_timesteps=False))
+    finally:
+        envs.close()
+
+
+def sample_factory_rate(python, mode):
+    flags = (
+        f"--env=doom_basic --device=cpu --use_rnn=False --normalize_input=False --rollout={ROLLOUT} --num_epochs=1 "
+        f"--batch_size={MINIBATCH} --num_batches_per_epoch={ENGINES * ROLLOUT // MINIBATCH} --num_workers=2 "
+        f"--num_envs_per_worker={ENGINES // 2} --train_for_env_steps={4 * (WARM_UP + 2 * TIMED)} "
+        f"--decorrelate_envs_on_one_worker=False --train_dir=. {mode}"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        command = [python, "-m", "sf_examples.vizdoom.train_vizdoom", *flags.split()]
+        subprocess.run(command, cwd=folder, capture_output=True, check=True)
+        log = Path(folder, "default_experiment", "sf_log.txt").read_text()
+    # Its log gives the frames learned from so far; the first report of each count is the nearest to its time.
+    reached = {}
+    for stamp, frames in re.findall(r"^\[(.+?)\].*Total num frames: (\d+)", log, re.MULTILINE):
+        if int(frames) >= 4 * WARM_UP:
+            reached.setdefault(int(frames) // 4, datetime.fromisoformat(stamp).timestamp())
+    first, last = min(reached), max(reached)
+    return (last - first) / (reached[last] - reached[first])
 
 
 def gpu_table():
+    """Sample Factory's published recipe: rollouts of 32 steps, and one pass over each."""
     yield "| PPO on Doom | Decisions a second | Frames a second |\n|---|---|---|"
-    for num_envs in (16, 32, 64):
-        settings = hl.PPO(rollout_steps=32, epochs=1, minibatch_size=min(1024, 32 * num_envs))
-        with hl.Trainer("VizdoomBasic-v1", settings, num_envs=num_envs, total_steps=10**7, progress=False) as trainer:
-            trainer.train(5 * 32 * num_envs)
-            start = time.perf_counter()
-            trainer.train(20480 * 2)
-            rate = 20480 * 2 / (time.perf_counter() - start)
-        yield f"| {num_envs} | {rate:,.0f} | {4 * rate:,.0f} |"
+    for engines in (16, 32, 64):
+        settings = hl.PPO(rollout_steps=32, epochs=1, minibatch_size=min(1024, 32 * engines))
+        with hl.Trainer(SCENARIO, settings, num_envs=engines, total_steps=10**7, device="cuda", progress=False) as run:
+            rate = decisions_per_second(run.train, 5 * 32 * engines, 40_960)
+        yield f"| {engines} engines | {rate:,.0f} | {4 * rate:,.0f} |"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sample_factory_python", help="the python of a virtual environment with sample-factory")
+    python = parser.parse_args().sample_factory_python
+    print(machine(), "| PPO on Doom | Decisions a second |", "|---|---|", sep="\n")
+    print(f"| hotloop | {hotloop_rate():,.0f} |")
+    print(f"| Stable-Baselines3 | {stable_baselines_rate():,.0f} |")
+    for name, mode in {"asynchronous": "", "serial": "--serial_mode=True --async_rl=False"}.items():
+        print(f"| Sample Factory, {name} | {sample_factory_rate(python, mode):,.0f} |")

@@ -12,16 +12,17 @@ import sys
 import tempfile
 import time
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 
 from hotloop.envs.host import HostEnv
-from hotloop.errors import EnvError
+from hotloop.errors import EnvError, SettingError
 from hotloop.runtime.devices import DeviceLike, resolve_device
 from hotloop.runtime.settings import require_count
 from hotloop.trees import Tree
@@ -38,11 +39,20 @@ class Doom(HostEnv):
     """A bundled scenario by its Gymnasium id, or a `.cfg` file. Observations are 3 x 72 x 128 uint8 frames.
 
     Actions are as in ViZDoom's Gymnasium wrapper: 0 is idle, and the rest count the buttons backwards.
+    With two or more `button_groups` they are as in Sample Factory: one choice for each group of that many
+    consecutive buttons, where 0 is idle and k is the group's k-th button.
+
     The engine shows nothing once an episode has ended, so the final observation is the last real frame.
     """
 
     def __init__(
-        self, scenario: str | os.PathLike[str], num_envs: int = 1, *, frame_skip: int = 4, device: DeviceLike = "auto"
+        self,
+        scenario: str | os.PathLike[str],
+        num_envs: int = 1,
+        *,
+        frame_skip: int = 4,
+        button_groups: Sequence[int] | None = None,
+        device: DeviceLike = "auto",
     ) -> None:
         require_count(1, num_envs=num_envs, frame_skip=frame_skip)
         try:
@@ -64,7 +74,11 @@ class Doom(HostEnv):
         if not buttons:
             raise EnvError(f"The Doom scenario {name!r} has no available_buttons. List some in it.")
         self._is_delta = np.array([vizdoom.is_delta_button(button) for button in buttons])
-        actions = _action_space(self._is_delta, one_at_a_time)
+        self._groups = list(button_groups) if button_groups and len(button_groups) > 1 else []
+        if button_groups and (sum(button_groups) > len(buttons) or min(button_groups) < 1):
+            raise SettingError(f"button_groups must share out at most the {len(buttons)} buttons of {name!r}.")
+        groups = Tuple([Discrete(size + 1) for size in self._groups])
+        actions = groups if self._groups else _action_space(self._is_delta, one_at_a_time)
         super().__init__(num_envs, Box(0, 255, doom_worker.FRAME, np.uint8), actions, resolve_device(device))
 
         self._engines: list[_Engine] = []
@@ -83,12 +97,16 @@ class Doom(HostEnv):
         self.host.obs[:] = self._frames
 
     def _send(self, action: Tree) -> None:
-        parts = action if isinstance(action, dict) else {"continuous" if self._is_delta.all() else "binary": action}
         held = np.zeros((self.num_envs, len(self._is_delta)))
-        held[:, self._is_delta] = parts.get("continuous", 0)
-        if (binary := parts.get("binary")) is not None:
-            backwards = np.arange((~self._is_delta).sum(), 0, -1)
-            held[:, ~self._is_delta] = binary[:, None] == backwards if binary.ndim == 1 else binary
+        if self._groups:
+            pressed = [choice[:, None] == 1 + np.arange(n) for choice, n in zip(action, self._groups, strict=True)]
+            held[:, : sum(self._groups)] = np.hstack(pressed)
+        else:
+            parts = action if isinstance(action, dict) else {"continuous" if self._is_delta.all() else "binary": action}
+            held[:, self._is_delta] = parts.get("continuous", 0)
+            if (binary := parts.get("binary")) is not None:
+                backwards = np.arange((~self._is_delta).sum(), 0, -1)
+                held[:, ~self._is_delta] = binary[:, None] == backwards if binary.ndim == 1 else binary
         self._ask(held.tolist())
 
     def _collect(self) -> None:
