@@ -54,6 +54,11 @@ def test_every_mode_gives_the_same_real_transitions(kind, mode):
     assert long[:6] == [(0, 1, False, False), (1, 2, False, False), (2, 3, False, True)] * 2
 
 
+def test_a_final_observation_overwritten_in_another_process_is_noticed():
+    with pytest.warns(hl.HotloopWarning, match="reuses its observation array"):
+        real_transitions(make_env(VECTORS["async"](COUNTERS, AutoresetMode.SAME_STEP), device="cpu"), 4)
+
+
 def test_the_true_mode_beats_shared_metadata():
     env = counters("wrapped", AutoresetMode.SAME_STEP)
     env.unwrapped.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}

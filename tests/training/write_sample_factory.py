@@ -31,7 +31,7 @@ def main(folder, *flags):
         for _ in range(8):
             frame = obs["obs"].clone()
             result = model(model.normalize_obs(obs), state)
-            model.returns_normalizer(value := result["values"].clone(), denormalize=True)
+            model.returns_normalizer(value := result["values"].reshape(1), denormalize=True)
             steps.append((frame, result["action_logits"], value))
             state, obs = result["new_rnn_states"], env.step(result["actions"].squeeze(1).numpy())[0]
     env.close()

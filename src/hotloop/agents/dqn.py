@@ -244,10 +244,10 @@ class DQNAgent(Agent):
         s = self.settings
         epsilon = linear(s.epsilon_start, s.epsilon_end, s.epsilon_fraction * clock.total, clock.steps)
         self.controller.epsilon.fill_(epsilon)
-        if s.lr_decay:
-            self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous))
-        if s.prioritized:
-            self.replay.current_beta.fill_(linear(s.beta_start, 1, clock.total, clock.steps))
+        if self._updates_by(clock.steps) > self._updates_by(clock.previous):
+            self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous) if s.lr_decay else s.lr)
+            if s.prioritized:
+                self.replay.current_beta.fill_(linear(s.beta_start, 1, clock.total, clock.steps))
 
     def due(self, clock: Clock) -> Iterator[Work]:
         for number in range(self._updates_by(clock.previous), self._updates_by(clock.steps)):

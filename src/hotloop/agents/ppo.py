@@ -161,7 +161,8 @@ class PPOAgent(Agent):
     def __init__(self, settings: PPO, spec: Spec, run: Run) -> None:
         super().__init__()
         self.settings = s = settings.resolved(spec)
-        self.num_envs, self.device, rows = run.num_envs, run.device, s.rollout_steps * run.num_envs
+        self.num_envs, self.device = run.num_envs, run.device
+        self.rollout_size = rows = s.rollout_steps * run.num_envs
         if s.minibatch_size > rows:
             raise SettingError(
                 f"A rollout of {s.rollout_steps} steps x {run.num_envs} environments holds no minibatch of "
@@ -194,9 +195,9 @@ class PPOAgent(Agent):
         self.rollout.data.truncated.index_fill_(0, (self.rollout.cursor - 1) % self.rollout.steps, True)
 
     def anneal(self, clock: Clock) -> None:
-        if self.settings.lr_decay and self._rollout_is_full(clock):
-            began = clock.steps - len(self.lessons)
-            self.optimizer.lr.fill_(linear(self.settings.lr, 0, clock.total, began))
+        if self._rollout_is_full(clock):
+            s, began = self.settings, clock.steps - self.rollout_size
+            self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, began) if s.lr_decay else s.lr)
 
     def due(self, clock: Clock) -> Iterator[Work]:
         if self._rollout_is_full(clock):
@@ -230,7 +231,7 @@ class PPOAgent(Agent):
     def shuffle(self) -> None:
         """Deal whole sequences into minibatches, time first within each."""
         length, device = self.sequence_length, self.device
-        keys = torch.rand(len(self.lessons) // length, dtype=torch.float64, device=device, generator=self.rng.generator)
+        keys = torch.rand(self.rollout_size // length, dtype=torch.float64, device=device, generator=self.rng.generator)
         sequences = keys.argsort()[: self.order.numel() // length].view(len(self.order), 1, -1)
         times = sequences // self.num_envs * length + torch.arange(length, device=device)[:, None]
         self.order.copy_((times * self.num_envs + sequences % self.num_envs).flatten(1))
@@ -280,7 +281,7 @@ class PPOAgent(Agent):
         return value, next_value
 
     def _rollout_is_full(self, clock: Clock) -> bool:
-        return clock.steps > clock.previous and clock.steps % len(self.lessons) == 0
+        return clock.steps > clock.previous and clock.steps % self.rollout_size == 0
 
     def _example_step(self, spec: Spec) -> Step:
         controller, flag = self.controller, torch.zeros((), dtype=torch.bool)

@@ -1,16 +1,24 @@
 """Gymnasium vector environments, in all three autoreset modes."""
 
+import copy
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from hotloop.envs.host import HostEnv, put
-from hotloop.errors import EnvError
-from hotloop.trees import Tree, tree_map
+from hotloop.errors import EnvError, warn
+from hotloop.trees import Tree, tree_leaves, tree_map
 
 EVERY_ROW = slice(None)
+
+
+class _CopyFinal(gym.Wrapper):
+    def step(self, action: Any) -> Any:
+        step = self.env.step(action)
+        return (copy.deepcopy(step[0]), *step[1:]) if step[2] or step[3] else step
 
 
 class VectorAdapter(HostEnv):
@@ -21,6 +29,12 @@ class VectorAdapter(HostEnv):
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         self._awaiting_reset = np.zeros(env.num_envs, dtype=bool)
+        # In same-step mode Gymnasium keeps only a reference to the final observation while it resets, so an
+        # environment that reuses its array overwrites it. In this process we can prevent that; in another, notice it.
+        members, same_step = env.unwrapped, self.mode is AutoresetMode.SAME_STEP
+        self._suspicious = same_step and isinstance(members, AsyncVectorEnv)
+        if same_step and isinstance(members, SyncVectorEnv):
+            members.envs = [x if isinstance(x, _CopyFinal) else _CopyFinal(x) for x in members.envs]
 
     def _reset(self, seed: int) -> None:
         obs, info = self.env.reset(seed=seed)
@@ -74,7 +88,19 @@ class VectorAdapter(HostEnv):
             for i in np.flatnonzero(ended):
                 final = finals[i] if isinstance(finals, np.ndarray) else tree_map(lambda x: x[i], finals)  # noqa: B023
                 put(host.next_obs, i, final)
+                if self._suspicious:
+                    self._check_final_observation(i)
         self._put_masks(host.legal, ended, info)
+
+    def _check_final_observation(self, i: int) -> None:
+        pairs = zip(tree_leaves(self.host.next_obs), tree_leaves(self.host.obs), strict=True)
+        arrays = [(final[i], first[i]) for final, first in pairs if final.ndim > 1]
+        self._suspicious = False
+        if arrays and all(np.array_equal(*pair) for pair in arrays):
+            warn(
+                "An episode's final observation equals the next one's first. If the environment reuses its "
+                "observation array, same-step autoreset has overwritten it: return copies, or use another mode."
+            )
 
     def _put_masks(self, target: np.ndarray, rows: np.ndarray, info: dict[str, Any], final: bool = False) -> None:
         if self.masked:

@@ -38,8 +38,9 @@ class Encoder(nn.Module):
             self.parts = nn.ModuleList(part for part, _ in parts)
             self.features = sum(features for _, features in parts)
         else:
-            module = custom(tree_space(tree_map(_as_floats, self.spaces)))
-            if not isinstance(module, nn.Module) or isinstance(custom, nn.Module):
+            is_factory = callable(custom) and not isinstance(custom, nn.Module)
+            module = custom(tree_space(tree_map(_as_floats, self.spaces))) if is_factory else None
+            if not isinstance(module, nn.Module):
                 raise SettingError("encoder must be a function from the observation space to a torch.nn.Module.")
             self.parts = nn.ModuleList([module.eval()])
             self.features = self._measure(space)
