@@ -1,3 +1,4 @@
+import itertools
 import sys
 from functools import partial
 
@@ -122,7 +123,7 @@ def test_atari_frames_are_stored_once_and_stacked():
         (("CartPol-v1",), EnvError, "Did you mean: `CartPole`"),
         (("nowhere:Thing-v0",), EnvError, "nowhere"),
         ((Counter(), 2), SettingError, "num_envs"),
-        ((lambda env=Counter(): env, 2), EnvError, "same environment twice"),
+        ((itertools.repeat(Counter()).__next__, 2), EnvError, "same environment twice"),
         ((lambda: 3,), EnvError, "factory must return"),
         ((Walk(2, "meta"),), DeviceError, "on meta"),
     ],

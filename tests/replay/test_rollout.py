@@ -10,7 +10,7 @@ from hotloop.replay.rollout import Rollout, generalized_advantages
 def test_advantages_at_an_episode_end(terminates, expected):
     ended = torch.tensor([False, True, False])
     found = generalized_advantages(
-        torch.ones(3), torch.zeros(3), torch.tensor([0.0, 4, 2]), ended & terminates, ended, 0.5, 0.5
+        torch.ones(3), torch.zeros(3), torch.tensor([0.0, 4, 2]), ended & terminates, ended, gamma=0.5, lam=0.5
     )
     assert found.tolist() == expected
 
@@ -24,7 +24,9 @@ def test_advantages_equal_the_backward_recursion(steps):
     for t in reversed(range(steps)):
         delta = reward[t] + 0.99 * ~terminated[t] * next_value[t] - value[t]
         expected[t] = delta + 0.99 * 0.95 * ~ended[t] * expected[t + 1]
-    assert_same(generalized_advantages(reward, value, next_value, terminated, ended, 0.99, 0.95), expected[:-1], 1e-5)
+    assert_same(
+        generalized_advantages(reward, value, next_value, terminated, ended, gamma=0.99, lam=0.95), expected[:-1], 1e-5
+    )
 
 
 def test_a_rollout_that_does_not_fit_is_refused():

@@ -215,7 +215,7 @@ class PPOAgent(Agent):
         value, next_value = self._values()
         ended = rows.terminated | rows.truncated | ~valid.roll(-self.num_envs)
         by_time = [x.view(-1, self.num_envs) for x in (rows.reward, value, next_value, rows.terminated, ended)]
-        advantage = generalized_advantages(*by_time, s.gamma, s.gae_lambda).flatten()  # type: ignore[call-arg]
+        advantage = generalized_advantages(*by_time, gamma=s.gamma, lam=s.gae_lambda).flatten()
         target = advantage + value
 
         if s.normalize_returns:

@@ -32,7 +32,7 @@ def _parse(argv: Sequence[str] | None) -> Any:
     def one_of(commands: dict[str, Any]) -> Any:
         union: Any = None
         for name, command in commands.items():
-            option = Annotated[command, tyro.conf.subcommand(name)]
+            option = Annotated[command, tyro.conf.subcommand(name)]  # type: ignore[valid-type]
             union = option if union is None else union | option
         return union
 

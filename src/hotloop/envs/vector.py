@@ -85,7 +85,7 @@ class VectorAdapter(HostEnv):
             )
         else:
             finals = info["final_obs"]  # an object array, or dense arrays in native vector environments
-            for i in np.flatnonzero(ended):
+            for i in np.flatnonzero(ended).tolist():
                 final = finals[i] if isinstance(finals, np.ndarray) else tree_map(lambda x: x[i], finals)  # noqa: B023
                 put(host.next_obs, i, final)
                 if self._suspicious:

@@ -55,8 +55,7 @@ class ConvEncoder(nn.Module):
             self.shapes.append((channels, *((side - kernel) // stride + 1 for side in sides)))
         self.linear = orthogonal(nn.Linear(math.prod(self.shapes[-1]), FEATURES))
         # oneDNN and cuDNN both work with channels last in memory, and convert anything else on every call.
-        for conv in self.convs:
-            conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
+        self.convs.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
         x = scale_pixels(frames.contiguous(memory_format=torch.channels_last))

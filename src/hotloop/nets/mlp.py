@@ -35,8 +35,8 @@ class MLP(nn.Module):
             layer, is_hidden = nn.Linear(before, after), i < len(hidden)
             if output_gain is not None:
                 orthogonal(layer, math.sqrt(2) if is_hidden else output_gain)
-            self.register_parameter(f"weight{i}", layer.weight)
-            self.register_parameter(f"bias{i}", layer.bias)
+            for name, parameter in layer.named_parameters():
+                self.register_parameter(f"{name}{i}", parameter)
             if layer_norm and is_hidden:
                 self.register_parameter(f"norm_weight{i}", nn.Parameter(torch.ones(after)))
                 self.register_parameter(f"norm_bias{i}", nn.Parameter(torch.zeros(after)))

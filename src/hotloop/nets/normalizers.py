@@ -75,4 +75,6 @@ class ObservationNormalizer(nn.Module):
         return tree_map(lambda x, part: part(x), obs, self._tree[0])
 
     def update(self, obs: Tree, valid: Tensor) -> None:
-        tree_map(lambda x, part: isinstance(part, RunningMoments) and part.update(x, valid), obs, self._tree[0])
+        for part, x in zip(self.parts, tree_leaves(obs), strict=True):
+            if isinstance(part, RunningMoments):
+                part.update(x, valid)

@@ -28,7 +28,7 @@ class Rollout(Resident):
 
 
 def generalized_advantages(
-    reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, ended: Tensor, gamma: float, lam: float
+    reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, ended: Tensor, *, gamma: float, lam: float
 ) -> Tensor:
     """GAE over [time, ...]. `next_value` is that of each step's true successor; `ended` covers both kinds of end."""
     advantage = reward + gamma * torch.where(terminated, 0, next_value) - value

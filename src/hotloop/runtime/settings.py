@@ -39,7 +39,7 @@ def require_flag(**settings: object) -> None:
 
 def require_widths(**settings: object) -> None:
     for name, value in settings.items():
-        if not isinstance(value, tuple | list) or not all(isinstance(w, Integral) and w > 0 for w in value):
+        if not isinstance(value, tuple | list) or not all(isinstance(w, Integral) and int(w) > 0 for w in value):
             raise SettingError(f"{name} must be a tuple of layer widths, such as (64, 64), not {value!r}.")
 
 

@@ -106,7 +106,8 @@ def _decoder(leaf: Leaf, device: torch.device) -> Callable[[Tensor], Tensor]:
         stretch = _from_unit_range(low, high, dtype)
         return lambda x: stretch(x).view(-1, *leaf.shape)
     if isinstance(leaf, MultiBinary) or not np.any(leaf.start):
-        return (lambda x: x.to(dtype).view(-1, *leaf.shape)) if leaf.shape else (lambda x: x.to(dtype))
+        shape = leaf.shape or ()
+        return (lambda x: x.to(dtype).view(-1, *shape)) if shape else (lambda x: x.to(dtype))
     start = torch.tensor(np.array(leaf.start), device=device)
     return lambda x: (x.view(-1, *start.shape) + start).to(dtype)
 

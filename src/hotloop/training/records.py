@@ -42,7 +42,9 @@ class Task(NamedTuple):
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Task":
-        spaces = {name: space_from_record(record[name]) for name in ("observation_space", "action_space")}
+        spaces: dict[str, Any] = {
+            name: space_from_record(record[name]) for name in ("observation_space", "action_space")
+        }
         return cls(**record | spaces)
 
     def saved_env(self) -> str:

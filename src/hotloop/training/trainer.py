@@ -99,7 +99,7 @@ class Trainer:
         if self._mid_step:
             self._restart_episodes()
         self.agent.anneal(Clock(self.steps, self.steps, total))
-        self._stopping, self._timed_from = False, (time.perf_counter(), self.steps)
+        self._timed_from = time.perf_counter(), self.steps
         row = None
         try:
             with ProgressBar(self.steps, end, self.progress) as bar:
@@ -111,11 +111,11 @@ class Trainer:
                 if self.steps > self._logged:
                     bar.latest |= (row := self._log())
         finally:
-            self._asked = min(self._asked, self.steps)
+            self._asked, self._stopping = min(self._asked, self.steps), False
         return row or {"steps": float(self.steps), "updates": float(self.updates)}
 
     def stop(self) -> None:
-        """End `train` after the current step, where it can be saved. Safe in `on_log` and in a signal handler."""
+        """End the running or the next `train` where it can be saved. Safe in `on_log` and in a signal handler."""
         self._stopping = True
 
     def evaluate(
@@ -158,11 +158,8 @@ class Trainer:
         saved, task = archive.record["trainer"], Task.from_record(archive.record["task"])
         algorithm = algorithm or algorithm_from_record(archive.record["algorithm"])
         settings = {name: saved[name] for name in ("num_envs", "total_steps", "seed", "log_every")}
-        trainer = cls(
-            task.saved_env() if env is None else env,
-            algorithm,
-            **settings | {"image_layout": task.image_layout} | options,
-        )
+        settings |= {"image_layout": task.image_layout, **options}
+        trainer = cls(task.saved_env() if env is None else env, algorithm, **settings)
         with ExitStack() as on_failure:
             if can_rebuild(trainer._source):
                 on_failure.callback(trainer.close)
