@@ -16,3 +16,12 @@ def test_example(path, tmp_path, monkeypatch, capsys):
     source, shortened = re.subn(r"\b\d+_000\b", "1_040", path.read_text("utf-8"))
     exec(compile(source.replace("episodes=20", "episodes=1"), path, "exec"), {})
     assert shortened == 1 and re.search(r"return -?\d", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("page", sorted((EXAMPLES.parent / "docs").glob("*.md")), ids=lambda path: path.stem)
+def test_the_docs_code_runs_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text("utf-8")
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(block, page, "exec"), {})
+    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([^)#]+)", text))
