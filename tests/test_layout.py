@@ -1,6 +1,7 @@
 """A package imports only from the floors below it."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -42,9 +43,8 @@ def test_imports_go_down():
 
 
 def test_only_the_importer_unpickles():
-    users = [
-        file.name for file in ROOT.rglob("*.py") if any(x in file.read_text() for x in ("torch.load", "import pickle"))
-    ]
+    unpickling = re.compile(r"(?<!safetensors\.)torch\.load\(|import pickle")
+    users = [file.name for file in ROOT.rglob("*.py") if unpickling.search(file.read_text())]
     assert users == ["sample_factory.py"]
 
 

@@ -60,6 +60,12 @@ def test_an_error_is_one_line(capsys, tmp_path, line, cause):
     assert message.startswith("error: ") and cause in message and not list(tmp_path.iterdir())
 
 
+def test_a_misspelt_flag_is_answered_with_the_right_one(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "dqn", "CartPole-v1", "--gama", "0.9"])
+    assert "--gamma" in capsys.readouterr().err
+
+
 def test_doctor(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())

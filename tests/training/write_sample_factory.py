@@ -33,7 +33,7 @@ def main(folder, *flags):
             result = model(model.normalize_obs(obs), state)
             model.returns_normalizer(value := result["values"].reshape(1), denormalize=True)
             steps.append((frame, result["action_logits"], value))
-            state, obs = result["new_rnn_states"], env.step(result["actions"].squeeze(1).numpy())[0]
+            state, obs = result["new_rnn_states"], env.step(result["actions"].numpy())[0]
     env.close()
     np.savez(Path(folder, "expected.npz"), *(torch.cat(column).numpy() for column in zip(*steps, strict=True)))
 

@@ -32,9 +32,9 @@ class PPO:
     """Adam's rate at the start: 2e-3, or 2.5e-4 with images."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over the run."""
-    gamma: float = 0.98
+    gamma: float = 0.99
     """The discount per step."""
-    gae_lambda: float = 0.9
+    gae_lambda: float = 0.95
     """How far advantages look ahead: 0 is one step, 1 the whole rollout."""
     rollout_steps: int = 128
     """Steps of each environment between rounds of updates."""

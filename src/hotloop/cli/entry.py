@@ -1,8 +1,11 @@
 """Parsing the command line, and turning errors into a line or two."""
 
+import io
 import signal
+import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from typing import Annotated, Any
 
 import tyro
@@ -13,6 +16,7 @@ from hotloop.errors import HotloopError
 from hotloop.training.progress import say
 from hotloop.training.records import BUILT_IN
 
+_DESCRIPTION = "GPU-first reinforcement learning."
 _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.OmitSubcommandPrefixes, tyro.conf.SuppressFixed)
 
 
@@ -39,4 +43,15 @@ def _parse(argv: Sequence[str] | None) -> Any:
     train = one_of({name.lower(): Train[algorithm] for name, algorithm in BUILT_IN.items()})  # type: ignore[valid-type]
     train = Annotated[train, tyro.conf.subcommand("train", description="Train an agent, save it and evaluate it.")]
     commands = train | one_of({"eval": Eval, "doctor": Doctor})
-    return tyro.cli(commands, prog="hotloop", args=argv, config=_STYLE, description="GPU-first reinforcement learning.")
+    complaints = io.StringIO()
+    try:
+        with redirect_stderr(complaints):
+            return tyro.cli(commands, prog="hotloop", args=argv, config=_STYLE, description=_DESCRIPTION)
+    except SystemExit as leaving:
+        # tyro wraps an error from a constructor in a box of its own. Ours are complete as they are.
+        cause: BaseException | None = leaving
+        while cause := cause and cause.__context__:
+            if isinstance(cause, HotloopError):
+                raise cause from None
+        sys.stderr.write(complaints.getvalue())
+        raise

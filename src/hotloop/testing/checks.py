@@ -82,6 +82,7 @@ def check_meta(algorithm: Algorithm, env: EnvLike, steps: int) -> None:
     task, start = trainer.policy.task, still.reset(0)
     with seeded(0):
         agent = algorithm.build(task.spec(), Run(meta, still.num_envs, 0)).eval()
+    agent.anneal(Clock(0, 0, steps))
     Collector(still, agent, task, start, 0, meta, _OnMeta).step()
     clocks = (Clock(now, now + still.num_envs, steps) for now in range(0, steps, still.num_envs))
     for work in dict.fromkeys(work for clock in clocks for work in agent.due(clock)):
