@@ -115,7 +115,14 @@ class Walk(hl.envs.TensorEnv):
 
 
 def small_dqn(**settings):
-    base = {"hidden": (16,), "batch_size": 16, "learning_starts": 20, "capacity": 150, "target_interval": 5}
+    base = {
+        "hidden": (16,),
+        "batch_size": 16,
+        "learning_starts": 20,
+        "capacity": 150,
+        "target_interval": 5,
+        "n_step": 3,
+    }
     return hl.DQN(**base | settings)
 
 

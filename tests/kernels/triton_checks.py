@@ -1,12 +1,11 @@
 """Checks of the Triton kernels that need a process of their own: `interpret`, or `compile` with an architecture."""
 
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 from hotloop.kernels import cuda, reference
 from hotloop.kernels.selfcheck import exercise
@@ -38,21 +37,16 @@ def interpret():
 
 
 def compile_for(architecture):
-    """Compile each kernel with the very arguments that it is launched with."""
-    compiled = set()
+    """Triton's own launch path binds, specialises and compiles each kernel, for a card that is only named."""
+    target, compiled = GPUTarget("cuda", architecture, 32), set()
+    card = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    triton.runtime.driver.set_active(card)
 
-    def compile_instead(kernel, rows, rows_per_program, *args):
-        signature, constants = {}, {}
-        for parameter, value in zip(kernel.params, (*args, rows, rows_per_program), strict=True):
-            if parameter.is_constexpr or value is None:
-                signature[parameter.name], constants[parameter.name] = "constexpr", value
-            else:
-                signature[parameter.name] = mangle_type(value)
-        result = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", architecture, 32))
-        assert result.asm["cubin"]
+    def compile_instead(kernel, *args, **options):
+        assert launch(kernel, *args, **options | {"warmup": True}).asm["cubin"]
         compiled.add(kernel.__name__)
 
-    cuda._launch = compile_instead
+    launch, triton.JITFunction.run = triton.JITFunction.run, compile_instead
     for size in (SIZES[0], SIZES[-1]):
         exercise(cuda, CPU, *size)
     print(*sorted(compiled))

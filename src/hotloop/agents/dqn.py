@@ -51,7 +51,7 @@ class DQN:
     """Updates per transition, whatever the number of environments."""
     target_interval: int = 100
     """Updates between copies to the target network."""
-    n_step: int = 3
+    n_step: int = 5
     """Rewards summed before bootstrapping."""
     double: bool = True
     """Choose the next action with the online network."""

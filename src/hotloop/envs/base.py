@@ -58,7 +58,7 @@ class TensorEnv(ABC):
         return None
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """Continue from `state_dict()`, after a `reset`. Returns whether that worked."""
+        """Continue from `state_dict()`, whose tensors arrive on the CPU, after a `reset`. Says whether it worked."""
         return False
 
     def close(self) -> None:  # noqa: B027

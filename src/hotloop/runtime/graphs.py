@@ -105,7 +105,7 @@ class Captured:
     def _record(self, inputs: tuple[Tree, ...]) -> tuple[Callable[[], None], Tree]:
         """Do the work once, and return a way to repeat it, with the tensors that it writes."""
         graph = torch.cuda.CUDAGraph()
-        for generator in self.generators:
+        for generator in dict.fromkeys(self.generators):
             if generator.device.type == "cuda":
                 graph.register_generator_state(generator)
         try:

@@ -18,6 +18,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 aten: Any = torch.ops.aten
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _HOST_READS = {Tensor.numpy, Tensor.tolist, Tensor.cpu, Tensor.__array__}
 _HOST_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
@@ -85,6 +86,8 @@ class Guard(TorchDispatchMode):
         for leaf in tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor):
                 self.devices.setdefault(leaf.device, operation)
+            elif isinstance(leaf, torch.device) and leaf.type != "cpu":
+                self.devices.setdefault(torch.empty(0, device=leaf).device, operation)  # "cuda" gets its index
             elif isinstance(leaf, torch.Generator):
                 self.generators.append(leaf)
         if len(self.devices) > 1 and (stray := self.devices.get(torch.device("cpu"))):
@@ -92,9 +95,11 @@ class Guard(TorchDispatchMode):
         return operation(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if torch.is_inference_mode_enabled() and torch._C._dispatch_has_kernel_for_dispatch_key(
+            func.name(), _COMPOSITE
+        ):
             with self:  # inference mode leaves such an operation whole, and its parts may read the host
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
+                return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
         if func.overloadpacket in _INDEXING:
             if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]):
                 self.refuse(func, "selects rows with a boolean mask; torch.where keeps the shape")
