@@ -30,17 +30,17 @@ def cartpole_without_velocities():
 EXPERIMENTS = {
     "dqn-cartpole": Experiment("CartPole-v1", hl.DQN(), 50_000, 5),
     "dqn-acrobot": Experiment("Acrobot-v1", hl.DQN(), 100_000, 5),
-    "dqn-quantiles": Experiment("CartPole-v1", hl.DQN(quantiles=16), 50_000, 5),
+    "dqn-quantiles": Experiment("CartPole-v1", hl.DQN(quantiles=16), 50_000, 3),
     "ppo-cartpole": Experiment("CartPole-v1", hl.PPO(), 100_000, 3),
     "ppo-acrobot": Experiment("Acrobot-v1", hl.PPO(), 100_000, 3),
     "ppo-pendulum": Experiment("Pendulum-v1", hl.PPO(), 100_000, 3),
-    "ppo-hidden-recurrent": Experiment(cartpole_without_velocities, hl.PPO(recurrent=True), 300_000, 3),
-    "ppo-hidden-feed-forward": Experiment(cartpole_without_velocities, hl.PPO(), 300_000, 3),
-    "ppo-hopper": Experiment(
-        "Hopper-v5", hl.PPO(lr=5e-4, gamma=0.99, gae_lambda=0.95, rollout_steps=256, minibatch_size=256), 10**6, 3
+    "ppo-hidden-recurrent": Experiment(
+        cartpole_without_velocities, hl.PPO(recurrent=True, minibatch_size=512), 300_000, 3
     ),
+    "ppo-hidden-feed-forward": Experiment(cartpole_without_velocities, hl.PPO(minibatch_size=512), 300_000, 3),
+    "ppo-hopper": Experiment("Hopper-v5", hl.PPO(lr=5e-4, rollout_steps=256, minibatch_size=256), 10**6, 3),
     "ppo-doom": Experiment("VizdoomBasic-v1", hl.PPO(), 100_000, 3),
-    "dqn-doom": Experiment("VizdoomBasic-v1", hl.DQN(), 100_000, 1),
+    "dqn-doom": Experiment("VizdoomBasic-v1", hl.DQN(), 100_000, 1, num_envs=4),
 }
 
 
