@@ -1,7 +1,10 @@
+import signal
+
 import pytest
 import torch
 
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore", and would pass it on
 
 
 def pytest_addoption(parser):

@@ -75,7 +75,7 @@ def test_doctor(capsys):
 def test_ctrl_c_saves(tmp_path):
     command = [sys.executable, "-m", "hotloop", "train", "dqn", "CartPole-v1", "--log-every", "10", "--run-dir", "."]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not (tmp_path / "metrics.jsonl").exists():
+        while process.poll() is None and not any(file.stat().st_size for file in tmp_path.glob("metrics.jsonl")):
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)
         assert "Saved" in process.stderr.read() and process.wait() == 130

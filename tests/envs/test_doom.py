@@ -120,8 +120,7 @@ def test_no_engine_outlives_a_close_or_an_exception():
 def test_no_engine_outlives_ctrl_c_or_a_kill(ending, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     script = f"""if True:
-        import signal, hotloop as hl
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import hotloop as hl
         run = hl.Trainer("{BASIC}", hl.PPO(), num_envs=2, device="cpu")
         print(flush=True)
         run.train(10**6)

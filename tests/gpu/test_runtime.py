@@ -127,3 +127,10 @@ def test_the_rate_a_bad_gradient_and_a_load_all_reach_a_captured_step(device):
     assert both.to(device) is both
     with pytest.raises(DeviceError):
         optimizer.double()
+
+
+def test_an_optimiser_that_has_lost_its_parameters_says_so(device):
+    network, x = network_and_data(device)
+    first, _ = hl.Adam(network.parameters()), hl.Adam(network.parameters())
+    with pytest.raises(DeviceError, match="another optimiser"):
+        first.minimize(network(x).sum())

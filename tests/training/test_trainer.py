@@ -76,6 +76,22 @@ def test_stop_works_from_a_signal_handler_and_the_run_goes_on():
         signal.signal(signal.SIGUSR1, usual)
 
 
+def test_ctrl_c_in_the_middle_of_a_step_waits_for_its_end():
+    class Impatient(Counter):
+        def step(self, action):
+            if self.obs[0] == 12:
+                signal.raise_signal(signal.SIGINT)
+            return super().step(action)
+
+    whole, broken = (trainer(env(100), small_ppo(minibatch_size=8), total_steps=32) for env in (Counter, Impatient))
+    whole.train()
+    with pytest.raises(KeyboardInterrupt):
+        broken.train()
+    assert broken.steps == 13
+    broken.train()
+    assert_same(broken.agent.state_dict(), whole.agent.state_dict())
+
+
 def test_episode_i_is_played_from_seed_plus_i():
     run = trainer(ENV, small_dqn())
     env, expected = gym.make(ENV), []

@@ -162,7 +162,7 @@ class PPOAgent(Agent):
         super().__init__()
         self.settings = s = settings.resolved(spec)
         self.num_envs, self.device = run.num_envs, run.device
-        self.rollout_size = rows = s.rollout_steps * run.num_envs
+        rows = s.rollout_steps * run.num_envs
         if s.minibatch_size > rows:
             raise SettingError(
                 f"A rollout of {s.rollout_steps} steps x {run.num_envs} environments holds no minibatch of "
@@ -170,6 +170,7 @@ class PPOAgent(Agent):
             )
         self.controller = s.controller(spec)
         self.rollout = Rollout(s.rollout_steps, run.num_envs, self._example_step(spec), run.device)
+        self.rows: Step = self.rollout.rows
         self.controller.to(run.device)
         self.optimizer = Adam(self.controller.parameters(), s.lr, eps=1e-5, max_grad_norm=s.max_grad_norm)
         self.rng = Rng(derive_seed(run.seed, "shuffle"), run.device)
@@ -179,10 +180,9 @@ class PPOAgent(Agent):
             "Fix the environment's reward, or replace such values in a wrapper.",
             run.device,
         )
-        self.register_buffer("explained_variance", torch.full((), torch.nan, device=run.device))
+        self.register_buffer("explained_variance", torch.zeros((), device=run.device))
 
         # The rest lives only from `prepare` to the last minibatch, within one step of the clock.
-        self.rows: Step = tree_map(lambda x: x.flatten(0, 1), self.rollout.data)
         self.lessons = torch.zeros(rows, 4, device=run.device)  # log-probability, advantage, value target, weight
         self.order = torch.zeros(rows // s.minibatch_size, s.minibatch_size, dtype=torch.int64, device=run.device)
         self.position = torch.zeros(1, dtype=torch.int64, device=run.device)
@@ -192,11 +192,11 @@ class PPOAgent(Agent):
         self.rollout.add(step)
 
     def interrupt(self) -> None:
-        self.rollout.data.truncated.index_fill_(0, (self.rollout.cursor - 1) % self.rollout.steps, True)
+        self.rows.truncated.index_fill_(0, self.rollout.latest_rows(), True)
 
     def anneal(self, clock: Clock) -> None:
         if self._rollout_is_full(clock):
-            s, began = self.settings, clock.steps - self.rollout_size
+            s, began = self.settings, clock.steps - self.rollout.size
             self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, began) if s.lr_decay else s.lr)
 
     def due(self, clock: Clock) -> Iterator[Work]:
@@ -231,7 +231,7 @@ class PPOAgent(Agent):
     def shuffle(self) -> None:
         """Deal whole sequences into minibatches, time first within each."""
         length, device = self.sequence_length, self.device
-        keys = torch.rand(self.rollout_size // length, dtype=torch.float64, device=device, generator=self.rng.generator)
+        keys = torch.rand(self.rollout.size // length, dtype=torch.float64, device=device, generator=self.rng.generator)
         sequences = keys.argsort()[: self.order.numel() // length].view(len(self.order), 1, -1)
         times = sequences // self.num_envs * length + torch.arange(length, device=device)[:, None]
         self.order.copy_((times * self.num_envs + sequences % self.num_envs).flatten(1))
@@ -265,7 +265,8 @@ class PPOAgent(Agent):
         return dict(zip(names, means, strict=True), grad_norm=grad_norm)
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
-        return {"explained_variance": float(self.explained_variance), "lr": float(self.optimizer.lr)}
+        fit = {"explained_variance": float(self.explained_variance)} if "value_loss" in metrics else {}
+        return fit | {"lr": float(self.optimizer.lr)}
 
     def _values(self) -> tuple[Tensor, Tensor]:
         """Of each row's observation and of its true successor, in reward units."""
@@ -281,7 +282,7 @@ class PPOAgent(Agent):
         return value, next_value
 
     def _rollout_is_full(self, clock: Clock) -> bool:
-        return clock.steps > clock.previous and clock.steps % self.rollout_size == 0
+        return clock.steps > clock.previous and clock.steps % self.rollout.size == 0
 
     def _example_step(self, spec: Spec) -> Step:
         controller, flag = self.controller, torch.zeros((), dtype=torch.bool)

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import signal
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -58,8 +57,6 @@ class Train(Generic[Settings]):
         with Trainer(self.env, self.algorithm, total_steps=self.steps, run_dir=run_dir, **options) as trainer:
             _choose_threads(trainer.policy, self.threads)
             _train_and_save(trainer, run_dir / "checkpoint")
-        if trainer.steps < self.steps:
-            return 128 + signal.SIGINT
         if self.episodes:
             print(trainer.evaluate(self.episodes))
         return 0
@@ -102,17 +99,11 @@ def _choose_threads(policy: Policy, threads: int | None) -> None:
 
 
 def _train_and_save(trainer: Trainer, path: Path) -> None:
-    def stop(*_: object) -> None:
-        trainer.stop()
-        signal.signal(signal.SIGINT, usual)  # a second Ctrl-C does not wait
-
-    usual, failure = signal.signal(signal.SIGINT, stop), None
+    failure = None
     try:
         trainer.train()
-    except (EnvError, NonFiniteError) as error:  # the weights and the replay are whole after these
+    except (KeyboardInterrupt, EnvError, NonFiniteError) as error:  # the run is whole after these
         failure = error
-    finally:
-        signal.signal(signal.SIGINT, usual)
     trainer.save(path)
     say(f"Saved {trainer.steps:,} steps to {path}")
     if failure:

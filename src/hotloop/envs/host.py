@@ -16,6 +16,7 @@ from hotloop.errors import EnvError, SpaceError
 from hotloop.spaces.structure import category_counts, example_of, flat_mask, space_tree
 from hotloop.trees import Tree, tree_leaves, tree_map
 
+EVERY_ROW = slice(None)
 _ALIGNMENT = 64
 
 
@@ -115,7 +116,7 @@ def put(target: Tree, rows: Any, values: Tree) -> None:
             tree_map(lambda part, value: put(part, rows, value), target, values)
         except (KeyError, IndexError, TypeError) as error:
             raise EnvError(f"An observation lacks a part that observation_space declares: {error!r}.") from None
-    elif np.shape(values) == target[rows].shape:
+    elif (values.shape if type(values) is np.ndarray else np.shape(values)) == target[rows].shape:
         target[rows] = values
     else:
         raise EnvError(

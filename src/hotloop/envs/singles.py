@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from hotloop.envs.host import HostEnv, put
+from hotloop.envs.host import EVERY_ROW, HostEnv, put
 from hotloop.errors import EnvError
 from hotloop.trees import Tree, tree_leaves, tree_map
 
@@ -44,22 +44,22 @@ class SingleEnvs(HostEnv):
             self._actions = [tree_map(lambda x: x[i], action) for i in range(self.num_envs)]  # noqa: B023
 
     def _collect(self) -> None:
-        host = self.host
+        host, finished = self.host, []
+        self._began_from = [None] * self.num_envs
         for i, env in enumerate(self.envs):
-            self._began_from[i] = None
             obs, host.reward[i], terminated, truncated, info = env.step(self._actions[i])
             host.terminated[i], host.truncated[i] = terminated, truncated
             put(host.next_obs, i, obs)
-            ended = terminated or truncated
-            if self.masked:
-                host.legal[i] = host.next_legal[i] = self._checked_mask(info.get("action_mask"), final=ended)
-            if ended:
+            if ended := terminated or truncated:
                 success = info.get("success", info.get("is_success"))
                 host.success[i] = bool(success)
                 self.reports_success |= success is not None
-                self._begin(i)
-            else:
-                put(host.obs, i, obs)
+                finished.append(i)
+            if self.masked:
+                host.legal[i] = host.next_legal[i] = self._checked_mask(info.get("action_mask"), final=ended)
+        put(host.obs, EVERY_ROW, host.next_obs)
+        for i in finished:
+            self._begin(i)
 
     def state_dict(self) -> dict[str, Any] | None:
         states = [self._state_of(i) for i in range(self.num_envs)]

@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from hotloop.envs.host import HostEnv, put
+from hotloop.envs.host import EVERY_ROW, HostEnv, put
 from hotloop.errors import EnvError, warn
 from hotloop.trees import Tree, tree_leaves, tree_map
-
-EVERY_ROW = slice(None)
 
 
 class _CopyFinal(gym.Wrapper):

@@ -38,7 +38,7 @@ _views: dict[int, Any] = {}  # NumPy views of the replay's own tensors, by the i
 def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
     fractions = uniforms.numpy()
     indices, weights = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float32)
-    if not _draw(_members(tree), fractions, beta.item(), indices, weights):
+    if not _draw(_members(tree), fractions, _array(beta).item(), indices, weights):
         empty.add_(1)
     return from_numpy(indices), from_numpy(weights)
 
@@ -47,8 +47,8 @@ def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[
 def write(
     tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
 ) -> None:
-    epsilon, alpha = (0.0, 1.0) if shaping is None else shaping.tolist()
-    then, now = (0, 0) if stale.then is None or stale.now is None else (stale.then.item(), stale.now.item())
+    epsilon, alpha = (0.0, 1.0) if shaping is None else _array(shaping).tolist()
+    then, now = (0, 0) if stale.then is None or stale.now is None else (stale.then.item(), _array(stale.now).item())
     if skipped := _write(_members(tree), indices.numpy(), values.numpy(), epsilon, alpha, stale.capacity, then, now):
         bad.add_(skipped)
 
@@ -94,8 +94,8 @@ def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
     tree_map(write_rows, fields, rows)
 
 
-def _array(field: Tensor) -> Array | None:
-    """None for a dtype that NumPy lacks, such as bfloat16."""
+def _array(field: Tensor) -> Any:
+    """A lasting view, or None for a dtype that NumPy lacks, such as bfloat16."""
     try:
         return _views[id(field)]
     except KeyError:

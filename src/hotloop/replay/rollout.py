@@ -9,22 +9,25 @@ from hotloop.trees import Tree, tree_map
 
 
 class Rollout(Resident):
-    """The latest `steps` steps of `num_envs` environments: `data` is the example as [steps, num_envs, ...]."""
+    """The latest `steps` steps of `num_envs` environments: `rows` is the example as [steps * num_envs, ...]."""
 
-    cursor: Tensor
+    cursor: Tensor  # the rows that the next step goes into
 
     def __init__(self, steps: int, num_envs: int, example: Tree, device: torch.device) -> None:
         super().__init__()
         fit_capacity(steps, lambda n: n * num_envs * row_bytes(example), device, setting="rollout_steps")
-        self.steps = steps
-        self.fields = Buffers.zeros(example, (steps, num_envs), device)
-        self.data = self.fields.tree
-        self.register_buffer("cursor", torch.zeros(1, dtype=torch.int64, device=device))
+        self.num_envs, self.size = num_envs, steps * num_envs
+        self.fields = Buffers.zeros(example, (self.size,), device)
+        self.rows = self.fields.tree
+        self.register_buffer("cursor", torch.arange(num_envs, device=device))
 
     def add(self, step: Tree) -> None:
         cursor = self.cursor
-        tree_map(lambda field, new: field.index_copy_(0, cursor, new.unsqueeze(0)), self.data, step)
-        cursor.add_(1).remainder_(self.steps)
+        tree_map(lambda field, new: field.index_copy_(0, cursor, new), self.rows, step)
+        cursor.add_(self.num_envs).remainder_(self.size)
+
+    def latest_rows(self) -> Tensor:
+        return (self.cursor - self.num_envs) % self.size
 
 
 def generalized_advantages(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hotloop.errors import NonFiniteError, SettingError
+from hotloop.errors import DeviceError, NonFiniteError, SettingError
 from hotloop.runtime.faults import Fault
 from hotloop.runtime.guard import opaque
 from hotloop.runtime.settings import given, require_number, require_positive
@@ -94,6 +94,10 @@ class Adam(Resident):
         return torch.cat([(x.movedim(1, 3) if moved else x).flatten() for moved, x in pairs], out=out)
 
     def _descend(self, gradients: Iterable[Tensor]) -> Tensor:
+        if self.trained[0].data_ptr() != self._pieces[0][0].data_ptr():
+            raise DeviceError(
+                "The parameters were moved, or given to another optimiser, after this Adam was built. Build it last."
+            )
         flat = self._flatten(gradients, out=self._gradient)
         norm = torch.linalg.vector_norm(flat) if flat.is_cuda else flat.dot(flat).sqrt_()  # each the faster there
         judge = _judge_on_host if flat.is_cpu else _judge_on_device

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.errors import HotloopError
-from hotloop.runtime.guard import guarded, inside_graph
+from hotloop.runtime.guard import inside_graph
 from hotloop.runtime.state import Resident
 
 
@@ -17,7 +17,9 @@ class Fault(Resident):
         super().__init__()
         self.error, self.message = error, message
         self.register_buffer("count", torch.zeros((), dtype=torch.int64, device=device), persistent=False)
+        # What the host can see without waiting: the count itself on the CPU, and a lagging copy on CUDA.
         self._mirror = torch.zeros((), dtype=torch.int64, pin_memory=True) if self.count.is_cuda else None
+        self._seen = self.count.numpy() if self.count.is_cpu else None if self._mirror is None else self._mirror.numpy()
 
     def check(self) -> None:
         """Raise if the fault has happened since the last check. This waits for the device."""
@@ -29,12 +31,9 @@ class Fault(Resident):
 
     def poll(self) -> None:
         """Like `check`, but never waits: on CUDA a fault shows a call or two late, and not inside a graph."""
-        if self._mirror is None:
-            if not guarded():
-                self.check()
-        elif not inside_graph():
-            if self._mirror.item():
-                self.check()
+        if (self._seen is None or self._seen) and not inside_graph():
+            self.check()
+        if self._mirror is not None and not inside_graph():
             self._mirror.copy_(self.count, non_blocking=True)
 
 

@@ -21,6 +21,7 @@ from hotloop.spaces import ImageLayout
 from hotloop.training.archive import Archive, PathLike, write_archive
 from hotloop.training.collector import Collector
 from hotloop.training.evaluation import Evaluation, evaluate
+from hotloop.training.interrupts import ctrl_c_deferred
 from hotloop.training.metrics import Meter, MetricsFile
 from hotloop.training.policy import Policy
 from hotloop.training.progress import ProgressBar, say
@@ -102,7 +103,7 @@ class Trainer:
         self._timed_from = time.perf_counter(), self.steps
         row = None
         try:
-            with ProgressBar(self.steps, end, self.progress) as bar:
+            with ctrl_c_deferred(self.stop), ProgressBar(self.steps, end, self.progress) as bar:
                 while self.steps < end and not self._stopping:
                     self._step(total)
                     if self.steps // interval > self._logged // interval:
