@@ -107,6 +107,8 @@ def test_priorities_apply_unless_overwritten_or_switched_off(device):
     sample = uniform.sample(100)
     assert sample.data["obs"].flatten().long().bincount().tolist() == [0, 0, 25, 25, 25, 25]
     assert sample.weights.tolist() == [1] * 100
+    uniform.load_state_dict(replay.state_dict())
+    assert uniform.sample(100).obs.flatten().long().bincount().tolist() == [0, 0, 25, 25, 25, 25]
 
 
 def test_bad_rows_and_indices_are_refused(device):

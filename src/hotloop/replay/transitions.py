@@ -202,6 +202,15 @@ class TransitionReplay(Priorities):
         if self.prioritized:
             self._write_errors(indices, td_errors, self.nothing_stale)
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if not self.prioritized:  # the state may come from a prioritized run
+            live = self.lanes.flags.nonzero()[:, 0]
+            self.tree.largest.fill_(1)
+            if len(live):
+                ones = self.tree.largest.repeat(len(live))
+                self.kernels.write(self.tree, live, ones, None, self.nothing_stale, self.bad_priority.count)
+
     def _head_slots(self) -> Tensor:
         return self._firsts + self.lanes.heads % self.lanes.length
 
