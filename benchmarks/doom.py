@@ -77,7 +77,7 @@ def sample_factory_rate(python, mode):
     flags = (
         f"--env=doom_basic --device=cpu --use_rnn=False --normalize_input=False --rollout={ROLLOUT} --num_epochs=1 "
         f"--batch_size={MINIBATCH} --num_batches_per_epoch={ENGINES * ROLLOUT // MINIBATCH} --num_workers=2 "
-        f"--num_envs_per_worker={ENGINES // 2} --train_for_env_steps={4 * (WARM_UP + 2 * TIMED)} "
+        f"--num_envs_per_worker={ENGINES // 2} --train_for_env_steps={4 * (2 * WARM_UP + TIMED)} "
         f"--decorrelate_envs_on_one_worker=False --train_dir=. {mode}"
     )
     with tempfile.TemporaryDirectory() as folder:

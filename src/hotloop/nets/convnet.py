@@ -34,7 +34,7 @@ class LayerSpec(NamedTuple):
 
 def scale_pixels(frames: Tensor) -> Tensor:
     """uint8 to 0..1. Floats pass unchanged."""
-    return frames / 255 if frames.dtype == torch.uint8 else frames
+    return frames.float().div_(255) if frames.dtype == torch.uint8 else frames
 
 
 class ConvEncoder(nn.Module):
