@@ -1,6 +1,7 @@
 """Capture and the optimiser."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -69,6 +70,18 @@ def test_a_stray_cpu_tensor_and_a_new_shape_are_refused(cuda):
         double(torch.ones(3, device=cuda))
     with pytest.raises(CaptureError, match="shapes"):
         double(torch.ones(1, device=cuda))
+
+
+def test_a_graph_outlives_another_that_shared_its_stream(cuda):
+    x = torch.randn(64, 20_000, device=cuda)  # long rows make cuBLAS use its workspace
+    kept, dropped = (hl.capture(lambda: x @ x.T) for _ in range(2))
+    for _ in range(5):
+        dropped()
+        expected = kept()
+    del dropped
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert_same(kept(), expected)
 
 
 def network_and_data(device):

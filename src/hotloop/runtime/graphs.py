@@ -74,7 +74,7 @@ class Captured:
                     "Pass a tensor on the device."
                 )
         guard = self.guard_type(self.name)
-        # Libraries set up their workspaces per stream, so rehearse on the stream that will capture.
+        # Libraries set themselves up per stream, so rehearse on the stream that will capture.
         with _on_capture_stream() if torch.cuda.is_initialized() else nullcontext(), guard.watching():
             outputs = self.fn(*args)
         self.device = next(iter(guard.devices), self.device)
@@ -111,6 +111,7 @@ class Captured:
         try:
             with (
                 _collector_paused(),
+                _own_workspaces(),
                 torch.cuda.device(self.device),
                 torch.cuda.graph(graph, stream=_stream(self.device.index, 0), capture_error_mode="thread_local"),
                 Guard(self.name).watching(),
@@ -170,6 +171,19 @@ def _on_capture_stream() -> Iterator[None]:
             yield
     finally:
         main.wait_stream(side)
+
+
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Make cuBLAS take its workspaces from the new graph's memory pool, and from no other graph's.
+
+    Torch frees a stream's workspace when any graph captured on that stream dies, though others may still use it.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager
