@@ -86,8 +86,8 @@ def test_the_eager_replay_makes_no_host_sync(cuda):
 
 
 def test_dqn_learns_cartpole(device):
-    run = trainer("CartPole-v1", hl.DQN(hidden=(64, 64), batch_size=64), num_envs=4, device=device)
-    run.train(12_000)
+    run = trainer("CartPole-v1", hl.DQN(), num_envs=4, device=device)
+    run.train(20_000)
     assert run.evaluate(5).mean_return > 150  # random play scores 22
 
 
