@@ -57,7 +57,7 @@ def update():
     theirs.learn(2000)
     theirs.set_logger(Logger(None, []))
     steps = {"Stable-Baselines3 (uniform replay)": lambda: theirs.train(1, 256)}
-    for name, trainer in {"Prioritized": ours, "Prioritized, double, dueling, 3-step, LayerNorm": full}.items():
+    for name, trainer in {"Prioritized": ours, "Prioritized, double, dueling, 5-step, LayerNorm": full}.items():
         trainer.train(2000)
         steps[name] = Captured(trainer.agent.update, borrow_outputs=True)  # as the trainer runs it
     times = microseconds_per_call(steps, 200, 7, "cuda")

@@ -47,6 +47,7 @@ class Captured:
         self.name = getattr(fn, "__qualname__", repr(fn))
         self.fixed_inputs, self.borrow_outputs = fixed_inputs, borrow_outputs
         self.device = torch.device("cpu")
+        self.parameters: set[Tensor] = set()
         self.warm_calls = 0
         self._launch: Callable[..., Tree] | None = None
 
@@ -79,12 +80,14 @@ class Captured:
             outputs = self.fn(*args)
         self.device = next(iter(guard.devices), self.device)
         self.generators += guard.generators
+        self.parameters |= guard.parameters
         self.warm_calls += 1
         return outputs if self.borrow_outputs else _copies(outputs)
 
     def _capture(self, args: tuple[Tree, ...]) -> Tree:
         inputs = args if self.fixed_inputs else _copies(args)
         layout = _layout(inputs)
+        _forget_gradient_streams(self.parameters)
         replay, outputs = self._record(inputs)
 
         def launch(*args: Tree) -> Tree:
@@ -147,6 +150,17 @@ def concurrently(device: torch.device, *branches: Callable[[], Any]) -> list[Any
     for side in sides:
         main.wait_stream(side)
     return results
+
+
+def _forget_gradient_streams(parameters: Iterable[Tensor]) -> None:
+    """Anything as innocent as a kept `weight.clone()` ties that weight's gradient to the stream it was made on,
+    which breaks a capture. Torch drops the tie when a parameter's dtype changes, if only for a moment.
+    """
+    for parameter in parameters:
+        if parameter.requires_grad:
+            data = parameter.data
+            parameter.data = data.new_empty(0, dtype=torch.half if data.dtype == torch.double else torch.double)
+            parameter.data = data
 
 
 def _copies(tree: Tree) -> Tree:

@@ -54,13 +54,14 @@ def opaque(kernel: Callable[P, R]) -> Callable[P, R]:
 
 
 class Guard(TorchDispatchMode):
-    """Watches one call of the function `name`, and notes the devices and generators that it uses."""
+    """Watches one call of the function `name`, and notes the devices, generators and parameters it uses."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
         self.devices: dict[torch.device, Any] = {}  # with the first operation that read a tensor there
         self.generators: list[torch.Generator] = []
+        self.parameters: set[Tensor] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -86,6 +87,8 @@ class Guard(TorchDispatchMode):
         for leaf in tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor):
                 self.devices.setdefault(leaf.device, operation)
+                if isinstance(leaf, torch.nn.Parameter):
+                    self.parameters.add(leaf)
             elif isinstance(leaf, torch.device) and leaf.type != "cpu":
                 self.devices.setdefault(torch.empty(0, device=leaf).device, operation)  # "cuda" gets its index
             elif isinstance(leaf, torch.Generator):
