@@ -12,10 +12,10 @@ ROOT = Path(hotloop.__file__).parent
 FLOORS = [
     {"errors", "module", "trees"},
     {"contract"},
-    {"runtime", "spaces"},
+    {"runtime", "spaces", "values"},
     {"kernels", "nets", "envs"},
-    {"replay"},
-    {"agents"},
+    {"replay", "flow", "planning"},
+    {"agents", "data"},
     {"training"},
     {"__init__"},
     {"cli", "testing"},

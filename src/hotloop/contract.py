@@ -25,11 +25,25 @@ class Spec:
     masked: bool = False  # whether the environment says which actions are legal
 
 
+class Offline(NamedTuple):
+    """A dataset as slots, on the CPU. A transition's successor observation is in the next slot.
+
+    So each unbroken run of transitions is followed by one slot that is not `live`, and holds only an observation.
+    """
+
+    obs: Tree
+    action: Tree
+    reward: Tensor | None  # float32; None for demonstrations without rewards
+    live: Tensor  # bool
+    terminal: Tensor  # bool: nothing is bootstrapped after this transition, though its trajectory may go on
+
+
 @dataclass(frozen=True)
 class Run:
     device: torch.device
-    num_envs: int
+    num_envs: int  # in this process; 0 if there is only a dataset
     seed: int
+    dataset: Offline | None = None
 
 
 class Clock(NamedTuple):
@@ -108,6 +122,13 @@ class Agent(Module, ABC):
 
     def anneal(self, clock: Clock) -> None:
         """Write the scheduled values into their tensors."""
+
+    def due_offline(self, clock: Clock) -> Iterable[Work]:
+        """The same as `due` for one update of pretraining. This clock counts those updates."""
+        return ()
+
+    def anneal_offline(self, clock: Clock) -> None:
+        """The same as `anneal`, before each update of pretraining."""
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
         """More figures for a row of the log. This runs on the host, and may read tensors."""

@@ -51,6 +51,18 @@ class CheckpointError(HotloopError, RuntimeError):
     """Saved state is damaged, foreign or too new, or cannot be written."""
 
 
+class DatasetError(HotloopError, ValueError):
+    """A dataset is damaged, of an unknown layout, or does not fit its environment."""
+
+
+class PlanningError(HotloopError, ValueError):
+    """A model or a reward gives the wrong shapes, or lacks a gradient that is needed."""
+
+
+class MissingExtraError(HotloopError, ImportError):
+    """An optional package is not installed."""
+
+
 class HotloopWarning(UserWarning):
     """The category of every warning that hotloop gives."""
 

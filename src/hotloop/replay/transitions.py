@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotloop.errors import NonFiniteError
-from hotloop.kernels.layout import MAX_AGE, Ending, Lanes, tree_bytes
+from hotloop.kernels.layout import MAX_AGE, TERMINAL, Ending, Lanes, tree_bytes
 from hotloop.replay.budget import fit_capacity, row_bytes
 from hotloop.replay.fields import checked_rows
 from hotloop.replay.priorities import Priorities
@@ -190,6 +190,13 @@ class TransitionReplay(Priorities):
         obs, action = self._observations(indices), kernels.take(fields["action"], indices)
         next_legal = kernels.take(fields["next_legal"], ends) if "next_legal" in fields else None
         return Transitions(obs, action, reward, self._observations(ends), discount, next_legal, indices, weights)
+
+    def draw_windows(self, batch_size: int, steps: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Runs of `steps` + 1 slots, and for all but the last: the reward, whether it is live, and terminal."""
+        first, length = self._draw(batch_size)[0][:, None], self.lanes.length
+        window = first - first % length + (first + torch.arange(steps + 1, device=self.device)) % length
+        flags = self.lanes.flags[window[:, :-1]]
+        return window, self.lanes.rewards[window[:, :-1]], flags != 0, flags >= TERMINAL
 
     def update_priorities(self, sample: Transitions | Any, td_errors: Any) -> None:
         """As `PrioritizedReplay.update_priorities`. Without `prioritized` it changes nothing."""

@@ -77,7 +77,12 @@ class ActionCodec:
             if isinstance(leaf, Box) and leaf.low.dtype.kind != "f":
                 raise SpaceError(f"{path} is a Box of {leaf.dtype}. Use MultiDiscrete for whole-number actions.")
         self._decoders = tree_map(lambda leaf: _decoder(leaf, device), leaves)
+        self._encoders = tree_map(lambda leaf: _encoder(leaf, device), leaves)
         self.space = tree_space(tree_map(_training_space, leaves))
+
+    def encode(self, action: Tree) -> Tree:
+        """Convert a batch to training units. A Box's values are clamped; nothing is checked."""
+        return tree_map(lambda x, encode: encode(x), action, self._encoders)
 
     def decode(self, action: Tree) -> Tree:
         """Convert a batch, with no host read. Every result lies inside the environment's space."""
@@ -97,6 +102,21 @@ def _training_space(leaf: Leaf) -> Leaf:
         return MultiBinary(int(np.prod(leaf.shape)))
     high = np.where(_bounded(leaf), 1, np.inf).astype(np.float32)
     return Box(-high, high)
+
+
+def _encoder(leaf: Leaf, device: torch.device) -> Callable[[Tensor], Tensor]:
+    if isinstance(leaf, MultiBinary):
+        return lambda x: x.reshape(len(x), -1).float()
+    if not isinstance(leaf, Box):
+        start = torch.tensor(np.array(leaf.start), device=device)
+        return lambda x: (x.long() - start).reshape(len(x), -1) if leaf.shape else x.long() - start
+    low, high, bounded = leaf.low.astype(float).ravel(), leaf.high.astype(float).ravel(), _bounded(leaf)
+    low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    gain = np.divide(2, high - low, out=np.zeros_like(low), where=high > low)
+    shift, scale, limit = (
+        torch.tensor(x, device=device) for x in ((low + high) / 2, gain, np.where(bounded, 1, np.inf))
+    )
+    return lambda x: (x.reshape(len(x), -1) - shift).mul_(scale).clamp_(-limit, limit).float()
 
 
 def _decoder(leaf: Leaf, device: torch.device) -> Callable[[Tensor], Tensor]:
