@@ -1,7 +1,20 @@
-"""The batched tensor contract for environments, and adapters that meet it."""
+"""The batched tensor contract for environments, tasks that live on the device, and adapters for simulators."""
 
 from hotloop.envs.base import Outcome, TensorEnv
+from hotloop.envs.classic import Acrobot, CartPole, MountainCar, Pendulum
 from hotloop.envs.doom import Doom
 from hotloop.envs.make import EnvLike, make_env
+from hotloop.envs.task import DeviceTask
 
-__all__ = ["Doom", "EnvLike", "Outcome", "TensorEnv", "make_env"]
+__all__ = [
+    "Acrobot",
+    "CartPole",
+    "DeviceTask",
+    "Doom",
+    "EnvLike",
+    "MountainCar",
+    "Outcome",
+    "Pendulum",
+    "TensorEnv",
+    "make_env",
+]

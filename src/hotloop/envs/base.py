@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 import torch
 from torch import Tensor
 
 from hotloop.errors import EnvError
 from hotloop.spaces.structure import checked_arrays, space_tree
-from hotloop.trees import Tree, tree_items
+from hotloop.trees import Tree, tree_items, tree_map
 
 
 class Outcome(NamedTuple):
@@ -39,6 +40,8 @@ class TensorEnv(ABC):
     device: torch.device
     reports_success: bool = False
     reuses_outcome: bool = False  # True promises the same tensors from every step, which saves copying them
+    capturable: bool = False  # True promises that `step` keeps to the rules of a CUDA graph, and can be compiled
+    overlaps: bool = False  # True where `send` starts the simulators in other processes or threads, and returns
 
     @abstractmethod
     def reset(self, seed: int) -> tuple[Tree, Tensor | None]:
@@ -78,3 +81,13 @@ def check_start(env: TensorEnv, start: Any) -> tuple[Tree, Tensor | None]:
         ):
             raise EnvError(f"A TensorEnv's {path} must be a tensor on {env.device} with {env.num_envs} rows.")
     return start
+
+
+def rows_without_legal_action(masks: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """A flag for each row of `masks`, which holds side by side the flags of choices among `counts` actions."""
+    return ~np.logical_or.reduceat(masks, np.cumsum(counts) - counts, axis=1).all(1)
+
+
+def restart_rows(ended: Tensor, fresh: Tree, running: Tree) -> Tree:
+    """The rows of `fresh` where an episode has ended, and those of `running` elsewhere."""
+    return tree_map(lambda new, old: torch.where(ended.view(-1, *[1] * (old.ndim - 1)), new, old), fresh, running)

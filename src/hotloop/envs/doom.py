@@ -45,6 +45,8 @@ class Doom(HostEnv):
     The engine shows nothing once an episode has ended, so the final observation is the last real frame.
     """
 
+    overlaps = True
+
     def __init__(
         self,
         scenario: str | os.PathLike[str],

@@ -11,7 +11,7 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor
 
-from hotloop.envs.base import Outcome, TensorEnv
+from hotloop.envs.base import Outcome, TensorEnv, rows_without_legal_action
 from hotloop.errors import EnvError, SpaceError
 from hotloop.spaces.structure import category_counts, example_of, flat_mask, space_tree
 from hotloop.trees import Tree, tree_leaves, tree_map
@@ -35,8 +35,8 @@ class HostEnv(TensorEnv):
         self.masked = False
         obs, flag = example_of(observation_space), torch.zeros((), dtype=torch.bool)
         maskable = isinstance(action_space, Discrete | MultiDiscrete)
-        counts = category_counts(action_space) if maskable else np.zeros(0, int)
-        self._mask_starts, legal = np.cumsum(counts) - counts, flag.new_zeros(int(counts.sum()))
+        self._counts = category_counts(action_space) if maskable else np.zeros(0, int)
+        legal = flag.new_zeros(int(self._counts.sum()))
         example = Outcome(obs, obs, torch.zeros((), dtype=torch.float32), flag, flag, flag, flag, legal, legal)
 
         size = sum(_padded(x.nbytes * num_envs) for x in tree_leaves(example))
@@ -82,7 +82,7 @@ class HostEnv(TensorEnv):
 
     def _upload(self) -> Outcome:
         if self.masked:
-            stuck = ~np.logical_or.reduceat(self.host.legal, self._mask_starts, axis=1).all(1)
+            stuck = rows_without_legal_action(self.host.legal, self._counts)
             if stuck.any():
                 raise EnvError(
                     f"Environment {stuck.argmax()} has no legal action in a running episode. "
@@ -95,7 +95,7 @@ class HostEnv(TensorEnv):
         return self._outcome if self.masked else self._unmasked
 
     def _offers_mask(self, info: Mapping[str, Any]) -> bool:
-        if "action_mask" in info and not len(self._mask_starts):
+        if "action_mask" in info and not len(self._counts):
             raise SpaceError(f"info['action_mask'] needs Discrete or MultiDiscrete actions, not {self.action_space}.")
         return "action_mask" in info
 

@@ -11,14 +11,16 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from hotloop.envs.base import TensorEnv
+from hotloop.envs.classic import TASKS
 from hotloop.envs.doom import Doom, is_doom
 from hotloop.envs.singles import SingleEnvs
+from hotloop.envs.task import DeviceTask
 from hotloop.envs.vector import VectorAdapter
 from hotloop.errors import DeviceError, EnvError, SettingError
 from hotloop.runtime.devices import DeviceLike, resolve_device
 from hotloop.runtime.settings import given, require_count
 
-EnvLike: TypeAlias = str | os.PathLike[str] | Callable[[], gym.Env] | gym.Env | VectorEnv | TensorEnv
+EnvLike: TypeAlias = str | os.PathLike[str] | Callable[[], gym.Env] | gym.Env | VectorEnv | TensorEnv | type[DeviceTask]
 
 
 def can_rebuild(env: EnvLike) -> bool:
@@ -52,6 +54,10 @@ def make_env(env: EnvLike, num_envs: int | None = None, device: DeviceLike = "au
 def _build(recipe: object, count: int, device: torch.device) -> TensorEnv:
     if isinstance(recipe, str | os.PathLike):
         name = os.fspath(recipe)
+        if name.startswith("hotloop/"):
+            if name not in TASKS:
+                raise EnvError(f"There is no task {name!r}. The built-in ones are {', '.join(TASKS)}.")
+            return TASKS[name](count, device=device)
         if is_doom(name):
             return Doom(name, count, device=device)
         try:
@@ -65,6 +71,8 @@ def _build(recipe: object, count: int, device: torch.device) -> TensorEnv:
                 f"Cannot make the environment {name!r}: {error} "
                 "(gymnasium.pprint_registry() lists the known ids; 'module:Id' imports a module first.)"
             ) from error
+    if isinstance(recipe, type) and issubclass(recipe, DeviceTask):
+        return recipe(count, device=device)
     if not callable(recipe):
         raise EnvError(f"Expected a Gymnasium id, a factory or an environment, not a {type(recipe).__name__}.")
     with ExitStack() as on_failure:

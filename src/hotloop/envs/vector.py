@@ -22,7 +22,7 @@ class _CopyFinal(gym.Wrapper):
 class VectorAdapter(HostEnv):
     def __init__(self, env: VectorEnv, device: torch.device) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, device)
-        self.env = env
+        self.env, self.overlaps = env, isinstance(env, AsyncVectorEnv)
         # Metadata is shared between instances in some releases, so it can name another environment's mode.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
