@@ -13,9 +13,9 @@ def test_example(path, tmp_path, monkeypatch, capsys):
     if "doom" in path.name:
         pytest.importorskip("vizdoom")
     monkeypatch.chdir(tmp_path)
-    source, shortened = re.subn(r"\b\d+_000\b", "1_040", path.read_text("utf-8"))
+    source = re.sub(r"\b\d+(_000)+\b", lambda count: str(int(count[0]) // 50), path.read_text("utf-8"))
     exec(compile(source.replace("episodes=20", "episodes=1"), path, "exec"), {})
-    assert shortened == 1 and re.search(r"return -?\d", capsys.readouterr().out)
+    assert re.search(r"return -?\d", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("page", sorted((EXAMPLES.parent / "docs").glob("*.md")), ids=lambda path: path.stem)

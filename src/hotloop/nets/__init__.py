@@ -2,6 +2,7 @@
 
 from hotloop.nets.convnet import ConvEncoder, ConvNetPolicy, LayerSpec
 from hotloop.nets.encoders import Encoder, EncoderFactory
+from hotloop.nets.ensemble import EnsembleMLP
 from hotloop.nets.mlp import MLP
 
-__all__ = ["MLP", "ConvEncoder", "ConvNetPolicy", "Encoder", "EncoderFactory", "LayerSpec"]
+__all__ = ["MLP", "ConvEncoder", "ConvNetPolicy", "Encoder", "EncoderFactory", "EnsembleMLP", "LayerSpec"]

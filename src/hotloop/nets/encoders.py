@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hotloop.errors import SettingError
 from hotloop.nets.convnet import FEATURES, ConvEncoder, scale_pixels
+from hotloop.runtime.precision import reduced_precision
 from hotloop.spaces.structure import Leaf, category_counts, example_of, is_image, space_tree, tree_space
 from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
 
@@ -47,8 +48,10 @@ class Encoder(nn.Module):
         self._is_plain_vector = custom is None and isinstance(space, Box) and len(space.shape) == 1
 
     def forward(self, obs: Tree) -> Tensor:
-        if self._is_plain_vector:
-            return obs
+        return obs if self._is_plain_vector else self._encode(obs)
+
+    @reduced_precision
+    def _encode(self, obs: Tree) -> Tensor:
         if self.is_custom:
             return self.parts[0](tree_map(lambda _, x: scale_pixels(x), self.spaces, obs))
         inputs = tree_leaves(tree_map(lambda _, x: x, self.spaces, obs))

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from hotloop.runtime.precision import reduced_precision
+
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
@@ -41,6 +43,7 @@ class MLP(nn.Module):
                 self.register_parameter(f"norm_weight{i}", nn.Parameter(torch.ones(after)))
                 self.register_parameter(f"norm_bias{i}", nn.Parameter(torch.zeros(after)))
 
+    @reduced_precision
     def forward(self, x: Tensor) -> Tensor:
         parameter: Any = iter(self._parameters.values()).__next__
         for width in self.widths[1:-1]:

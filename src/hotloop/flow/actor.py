@@ -1,0 +1,113 @@
+"""The flow map. Time runs from 0, which is noise, to 1, which is an action in [-1, 1].
+
+A flow is any function `u(obs, x, r, t)`: the average velocity of the jump that takes `x` from time r to t.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hotloop.errors import FieldError, SettingError
+from hotloop.module import Module
+from hotloop.nets.mlp import MLP
+from hotloop.runtime.precision import reduced_precision
+from hotloop.runtime.settings import require_count, require_widths
+
+Time: TypeAlias = Tensor | float  # one for all rows, or [rows, 1]
+Flow: TypeAlias = Callable[[Any, Tensor, Any, Any], Tensor]
+
+
+def gelu(x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
+class FlowMapActor(Module):
+    """An MLP on the observation, the point and both times. `time_features=0` gives it the raw times."""
+
+    frequencies: Tensor
+
+    def __init__(
+        self, obs_dim: int, action_dim: int, *, hidden: Sequence[int] = (512, 512, 512, 512), time_features: int = 64
+    ) -> None:
+        super().__init__()
+        require_count(0, obs_dim=obs_dim, time_features=time_features)
+        require_count(1, action_dim=action_dim)
+        require_widths(hidden=hidden)
+        if time_features % 2:
+            raise SettingError(f"time_features must be even, for cosines and sines, not {time_features}.")
+        self.obs_dim, self.action_dim, self.time_features = obs_dim, action_dim, time_features
+        self.register_buffer("frequencies", 10_000 ** -torch.linspace(0, 1, time_features // 2), persistent=False)
+        self.net = MLP(obs_dim + action_dim + 2 * (time_features or 1), hidden, action_dim, activation=gelu)
+        for parameter in self.net.parameters():
+            (nn.init.xavier_uniform_ if parameter.dim() == 2 else nn.init.zeros_)(parameter)
+
+    def forward(self, obs: Tensor, x: Tensor, r: Time, t: Time) -> Tensor:
+        """The average velocity, for [rows, obs_dim] and [rows, action_dim]. A time is a number, or one per row."""
+        return self.net(self._inputs(obs, x, r, t))
+
+    def sample(
+        self, obs: Tensor, steps: int = 1, *, generator: torch.Generator | None = None, euler: bool = False
+    ) -> Tensor:
+        """An action for each row, clipped to [-1, 1]. `euler` suits an actor that only knows its diagonal."""
+        noise = torch.randn(len(obs), self.action_dim, dtype=obs.dtype, device=obs.device, generator=generator)
+        return transport(self, obs, noise, steps, euler=euler).clamp(-1, 1)
+
+    @reduced_precision
+    def derivative(self, obs: Tensor, x: Tensor, r: Tensor, t: Tensor, dx: Tensor | None) -> tuple[Tensor, Tensor]:
+        """See the function `derivative`. Carrying the tangent by hand takes a third of `torch.func.jvp`'s operations."""
+        pulse = self._embedding_slope(t if dx is None else r)
+        still = torch.zeros_like(pulse)
+        moving = (torch.zeros_like(x), still, pulse) if dx is None else (dx, pulse, still)
+        value, tangent = self._inputs(obs, x, r, t), torch.cat([torch.zeros_like(obs), *moving], 1)
+        parameters = list(self.net.parameters())
+        for layer, (weight, bias) in enumerate(zip(parameters[::2], parameters[1::2], strict=True)):
+            if layer:
+                value, tangent = gelu(value), torch.ops.aten.gelu_backward(tangent, value, approximate="tanh")
+            value, tangent = functional.linear(value, weight, bias), functional.linear(tangent, weight)
+        return value, tangent
+
+    def _inputs(self, obs: Tensor, x: Tensor, r: Time, t: Time) -> Tensor:
+        if obs.shape != (len(x), self.obs_dim) or x.shape[1:] != (self.action_dim,):
+            raise FieldError(
+                f"The actor takes obs [rows, {self.obs_dim}] and x [rows, {self.action_dim}], not "
+                f"{tuple(obs.shape)} and {tuple(x.shape)}. Flatten them, or build it with those sizes."
+            )
+        times = (time.reshape(-1, 1) if isinstance(time, Tensor) else x.new_full((1, 1), time) for time in (r, t))
+        return torch.cat([obs, x, *(self._embedding(time).expand(len(x), -1) for time in times)], 1)
+
+    def _embedding(self, time: Tensor) -> Tensor:
+        if not self.time_features:
+            return time
+        angles = time * self.frequencies
+        return torch.cat([angles.cos(), angles.sin()], 1)
+
+    def _embedding_slope(self, time: Tensor) -> Tensor:
+        if not self.time_features:
+            return torch.ones_like(time)
+        angles = time * self.frequencies
+        return torch.cat([-self.frequencies * angles.sin(), self.frequencies * angles.cos()], 1)
+
+
+def jump(flow: Flow, obs: Any, x: Tensor, r: Time, t: Time) -> Tensor:
+    """Where `x` at time r is at time t."""
+    return x + (t - r) * flow(obs, x, r, t)
+
+
+def transport(flow: Flow, obs: Any, noise: Tensor, steps: int = 1, *, euler: bool = False) -> Tensor:
+    """From time 0 to 1 in equal jumps, or in Euler steps along the diagonal. Nothing is clipped."""
+    require_count(1, steps=steps)
+    for step in range(steps):
+        noise = noise.add(flow(obs, noise, step / steps, (step + (not euler)) / steps), alpha=1 / steps)
+    return noise
+
+
+def derivative(flow: Flow, obs: Any, x: Tensor, r: Tensor, t: Tensor, dx: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The flow and its forward-mode derivative: as the start moves with velocity `dx`, or without it, as t moves."""
+    if type(flow) is FlowMapActor:
+        return flow.derivative(obs, x, r, t, dx)
+    one, zero = torch.ones_like(r), torch.zeros_like(r)
+    tangents = (torch.zeros_like(x), zero, one) if dx is None else (dx, one, zero)
+    return torch.func.jvp(lambda *point: flow(obs, *point), (x, r, t), tangents)[:2]

@@ -1,0 +1,147 @@
+"""The value of a noisy point, V = log E[exp(reward(z) / temperature)], over the actions z that it may become."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotloop.errors import FieldError, SettingError
+from hotloop.flow.actor import Flow
+from hotloop.flow.particles import Particles, Reward, differentiating, gradient, warn_of_collapse
+from hotloop.runtime import settings as check
+from hotloop.trees import Tree
+from hotloop.values import LogSumExpGrad
+
+
+class Estimate(NamedTuple):
+    value: Tensor  # [states]
+    grad: Tensor  # [states, size]
+    effective_sample_size: Tensor  # [states]
+
+
+def weighted_value(
+    flow: Flow, reward: Reward, obs: Tree, x: Tensor, t: float, *, noise_ratio: float = 4.0, **options: Any
+) -> Estimate:
+    """By importance sampling: go back to a time with `noise_ratio` times the noise, and jump to 1 from there.
+
+    The options are `particles=32`, `group` (how many to hold at once; all by default), `temperature=1.0`,
+    `generator` and `clip=True`.
+    """
+    require_noise_ratio(noise_ratio)
+    bound, groups = _bind(flow, reward, obs, x, t, **options)
+    return _checked(weighted_estimate(bound, x[:, None], t, groups, noise_ratio), sum(groups))
+
+
+def glass_value(
+    flow: Flow, reward: Reward, obs: Tree, x: Tensor, t: float, *, steps: int = 16, **options: Any
+) -> Estimate:
+    """From GLASS posterior samples, which need only the flow's diagonal. The options are `weighted_value`'s."""
+    check.require_count(1, steps=steps)
+    bound, groups = _bind(flow, reward, obs, x, t, **options)
+    return _checked(glass_estimate(bound, x[:, None], t, groups, steps), sum(groups))
+
+
+def weighted_estimate(particles: Particles, x: Tensor, t: float, groups: list[int], noise_ratio: float) -> Estimate:
+    """The posterior's own estimate is subtracted from the tilted one's, so that their shared noise cancels.
+
+    A constant reward thus has a gradient of exactly 0, however poor the weights are.
+    """
+    tilted, plain = LogSumExpGrad(), LogSumExpGrad()
+    for count in groups:
+        with differentiating(x.expand(-1, count, -1)) as point:
+            z, fit, log_weight, slope = renoised(particles, point, t, noise_ratio)
+            logits = particles.logits(z)
+            reward_slope, slope = gradient(logits, point, keep_graph=True), slope + gradient(fit, point)
+        plain.accumulate_many(log_weight, slope)
+        tilted.accumulate_many(log_weight + logits.detach(), slope + reward_slope)
+    return Estimate(tilted.log_sum_exp - plain.log_sum_exp, tilted.grad - plain.grad, tilted.effective_sample_size)
+
+
+def glass_estimate(particles: Particles, x: Tensor, t: float, groups: list[int], steps: int) -> Estimate:
+    stream = LogSumExpGrad()
+    for count in groups:
+        with differentiating(x.expand(-1, count, -1)) as point:
+            logits = particles.logits(posterior_sample(particles, point, t, steps))
+            stream.accumulate_many(logits.detach(), gradient(logits, point))
+    return Estimate(stream.log_mean_exp, stream.grad, stream.effective_sample_size)
+
+
+def renoised(particles: Particles, x: Tensor, t: float, noise_ratio: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each point: an action, how well it explains the point, its log importance weight, and the score's slope."""
+    earlier = t / (t + math.sqrt(noise_ratio) * (1 - t))
+    kept = earlier / t
+    noise = particles.noise(x.shape[1])
+    added = math.sqrt((1 - earlier) ** 2 - (kept * (1 - t)) ** 2) * noise
+    y = kept * x + added
+    z = particles.finish(y, earlier)
+    fit = -(x - t * z).square().sum(2) / (2 * (1 - t) ** 2)
+    with torch.no_grad():
+        score = particles.score(y, earlier)
+        # The change of log-density from kept * x to y, by the trapezoid rule.
+        climb = ((particles.score(kept * x, earlier) + score) * added).sum(2) / 2
+        return z, fit, fit + climb + noise.square().sum(2) / 2, kept * score
+
+
+def posterior_sample(particles: Particles, x: Tensor, t: float, steps: int, second_order: bool = True) -> Tensor:
+    """GLASS: an inner flow from fresh noise to an action that `x` may have come from.
+
+    Euler steps leave the samples too narrow: 9% at 16 steps. Reusing the last velocity corrects that at no cost.
+    """
+    inner, last = particles.noise(x.shape[1]), None
+    for s in (step / steps for step in range(steps)):
+        # The outer and the inner point are two noisy views of one action, and fuse into a single one.
+        signal = math.hypot(t * (1 - s), s * (1 - t))
+        total = signal + (1 - t) * (1 - s)
+        fused = (t * (1 - s) ** 2 * x + s * (1 - t) ** 2 * inner) / (signal * total) if signal else inner
+        velocity = (particles.finish(fused, signal / total, denoise=True) - inner) / (1 - s)
+        inner = inner.add(velocity if last is None else last.lerp(velocity, 1.5), alpha=1 / steps)
+        last = velocity if second_order else None
+    return inner
+
+
+def transition(particles: Particles, x: Tensor, t: float, later: float, steps: int) -> Tensor:
+    """A draw of the point at a later time, given `x` at time t."""
+    z = posterior_sample(particles, x, t, steps)
+    if later == 1:
+        return z
+    correlation = t * (1 - later) / (later * (1 - t))
+    noise = correlation * (x - t * z) / (1 - t) + math.sqrt(1 - correlation**2) * particles.noise(x.shape[1])
+    return noise.lerp(z, later)
+
+
+def group_sizes(particles: int, group: int | None) -> list[int]:
+    check.require_count(1, particles=particles, **check.given(group=group))
+    size = group or particles
+    return [min(size, particles - start) for start in range(0, particles, size)]
+
+
+def require_noise_ratio(noise_ratio: float) -> None:
+    if not noise_ratio > 1:
+        raise SettingError(f"noise_ratio must be above 1, not {noise_ratio!r}. Below 2 the weights are very noisy.")
+
+
+def _bind(
+    flow: Flow,
+    reward: Reward,
+    obs: Tree,
+    x: Tensor,
+    t: float,
+    *,
+    particles: int = 32,
+    group: int | None = None,
+    temperature: float = 1.0,
+    generator: torch.Generator | None = None,
+    clip: bool = True,
+) -> tuple[Particles, list[int]]:
+    check.require_positive(temperature=temperature)
+    if not 0 < t < 1:
+        raise SettingError(f"t must lie between 0 and 1, not {t!r}. At 1 the value is the reward itself.")
+    if x.dim() != 2:
+        raise FieldError(f"x must be [states, size], not {tuple(x.shape)}.")
+    return Particles(flow, reward, obs, obs, x.shape[1], generator, clip, temperature), group_sizes(particles, group)
+
+
+def _checked(estimate: Estimate, particles: int) -> Estimate:
+    warn_of_collapse(estimate.effective_sample_size, particles, "Raise temperature or particles.")
+    return estimate

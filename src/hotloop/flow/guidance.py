@@ -1,0 +1,124 @@
+"""Two samplers of the tilted policy, whose density is the flow's times exp(reward / temperature)."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from hotloop.errors import SettingError
+from hotloop.flow import estimators
+from hotloop.flow.particles import Particles, pick, warn_of_collapse
+from hotloop.flow.search import Search, draw
+from hotloop.runtime import settings as check
+from hotloop.values import LogSumExpGrad, effective_sample_size, log_mean_exp, softmax_weights
+
+PROBES = 64  # the actions whose rewards set an automatic temperature
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guided(Search):
+    """Euler steps along the flow's velocity plus the value's gradient. The reward must be differentiable.
+
+    Without a temperature, each state takes the deviation of its own actions' rewards. `particles` estimate
+    each gradient, `group` at a time. `inner_steps` belongs to GLASS, and `noise_ratio` to the weighted estimator.
+    """
+
+    temperature: float | None = None
+    steps: int = 16
+    particles: int = 32
+    group: int | None = None
+    estimator: Literal["weighted", "glass"] = "weighted"
+    noise_ratio: float = 4.0
+    inner_steps: int = 16
+
+    needs_diagonal: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check.require_positive(**check.given(temperature=self.temperature))
+        check.require_count(2, steps=self.steps)
+        check.require_count(1, inner_steps=self.inner_steps, particles=self.particles, **check.given(group=self.group))
+        estimators.require_noise_ratio(self.noise_ratio)
+        if self.estimator not in ("weighted", "glass"):
+            raise SettingError(f"estimator must be 'weighted' or 'glass', not {self.estimator!r}.")
+
+    def choose(self, particles: Particles) -> Tensor:
+        particles = particles.at_temperature(self.temperature, PROBES)
+        groups = estimators.group_sizes(self.particles, self.group)
+        # The gradient's factor is infinite at time 0, where the same velocity points at the tilted mean.
+        ends = LogSumExpGrad()
+        for count in groups:
+            z = particles.finish(particles.noise(count), 0.0)
+            ends.accumulate_many(particles.logits(z), z)
+        x, sizes = particles.noise(1).lerp(ends.grad[:, None], 1 / self.steps), [ends.effective_sample_size]
+        for t in (step / self.steps for step in range(1, self.steps)):
+            estimate = self._estimate(particles, x, t, groups)
+            pull = (1 - t) / t * estimate.grad.nan_to_num(0, 0, 0)[:, None]
+            x = x.add(particles.velocity(x, t, t) + pull, alpha=1 / self.steps)
+            sizes.append(estimate.effective_sample_size)
+        warn_of_collapse(torch.stack(sizes), self.particles, "Raise temperature or particles.")
+        return particles.clipped(x)
+
+    def _estimate(self, particles: Particles, x: Tensor, t: float, groups: list[int]) -> estimators.Estimate:
+        if self.estimator == "glass":
+            return estimators.glass_estimate(particles, x, t, groups, self.inner_steps)
+        return estimators.weighted_estimate(particles, x, t, groups, self.noise_ratio)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SMC(Search):
+    """Sequential Monte Carlo: particles move at random, and are resampled by how much their value rose.
+
+    It needs no gradient. Each move takes `inner_steps` passes, and each value `value_particles` jumps.
+    Resampling happens when the effective sample size is under `threshold` times `particles`.
+    """
+
+    temperature: float | None = None
+    steps: int = 4
+    particles: int = 64
+    inner_steps: int = 16
+    value_particles: int = 8
+    threshold: float = 1.0
+
+    needs_diagonal: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check.require_positive(**check.given(temperature=self.temperature))
+        check.require_count(1, steps=self.steps, particles=self.particles, inner_steps=self.inner_steps)
+        check.require_count(1, value_particles=self.value_particles)
+        check.require_number(0, 1, threshold=self.threshold)
+
+    def choose(self, particles: Particles) -> Tensor:
+        particles = particles.at_temperature(self.temperature, PROBES)
+        x = particles.noise(self.particles)
+        log_weight = value = torch.zeros_like(x[:, :, 0])
+        sizes = []
+        for step in range(1, self.steps + 1):
+            t, last = step / self.steps, step == self.steps
+            x = estimators.transition(particles, x, (step - 1) / self.steps, t, self.inner_steps)
+            # The stored value is reused, never estimated again, so its errors cancel along the way.
+            before, value = value, particles.logits(x) if last else self._value(particles, x, t)
+            log_weight = log_weight + value - before
+            sizes.append(effective_sample_size(log_weight))
+            if not last:
+                due = (sizes[-1] < self.threshold * self.particles)[:, None]
+                own = torch.arange(self.particles, device=x.device)
+                parents = torch.where(due, systematic_resample(log_weight, particles.uniforms(value[:, :1])), own)
+                x, value, log_weight = pick(x, parents), value.gather(1, parents), torch.where(due, 0, log_weight)
+        warn_of_collapse(torch.stack(sizes).amin(0), self.particles, "Raise temperature, particles or steps.")
+        return particles.clipped(draw(particles, x, log_weight))
+
+    def _value(self, particles: Particles, x: Tensor, t: float) -> Tensor:
+        z, _, log_weight, _ = estimators.renoised(particles, x.repeat_interleave(self.value_particles, 1), t, 4.0)
+        log_weight, logits = (part.unflatten(1, (self.particles, -1)) for part in (log_weight, particles.logits(z)))
+        value = log_mean_exp(log_weight + logits) - log_mean_exp(log_weight)
+        # A particle whose few samples were all forbidden may yet recover, so it takes the worst finite value.
+        worst = torch.where(value.isfinite(), value, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
+        return torch.where(value.isfinite(), value, worst)
+
+
+def systematic_resample(log_weight: Tensor, offset: Tensor) -> Tensor:
+    """The parents of evenly spaced points, shifted by one uniform `offset` for each row."""
+    count = log_weight.shape[1]
+    points = (offset + torch.arange(count, device=offset.device)) / count
+    return torch.searchsorted(softmax_weights(log_weight).cumsum(1), points, right=True).clamp_(max=count - 1)
