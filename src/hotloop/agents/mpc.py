@@ -1,0 +1,284 @@
+"""Model-predictive control: learn a world model, and plan through it at every step."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor
+
+from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, Spec, Step, Work
+from hotloop.errors import DatasetError, SpaceError
+from hotloop.nets.distributions import only_legal
+from hotloop.nets.encoders import Encoder, has_image
+from hotloop.planning.cem import CrossEntropySearch, next_start
+from hotloop.planning.rollouts import Score, score_plans
+from hotloop.planning.shooting import Rule, ShootingSearch, one_hot
+from hotloop.planning.world_model import WorldModel
+from hotloop.replay.chunks import ChunkReplay, Chunks
+from hotloop.runtime import Adam, Rng
+from hotloop.runtime import settings as check
+from hotloop.trees import Tree
+
+BOX_POPULATION, DISCRETE_POPULATION = 100, 400
+
+
+@dataclass(frozen=True, kw_only=True)
+class MPC:
+    """Planning through a learned ensemble: the cross-entropy method for Box actions, random shooting for Discrete."""
+
+    horizon: int = 25
+    """Steps in a plan. A reward further ahead is not seen."""
+    population: int | None = None
+    """Plans tried at once: 100, or 400 with Discrete actions."""
+    elites: int | None = None
+    """The best plans, to which the next draws are fitted: a tenth of the population. Box actions only."""
+    iterations: int = 3
+    """Rounds of drawing and refitting. Box actions only."""
+    smoothing: float = 0.25
+    """The share of the old mean and variance that a refit keeps. Box actions only."""
+    warm_start: bool = True
+    """Begin each search from the rest of the last plan. Box actions only."""
+    rule: Rule = "mean"
+    """Value a first action by the mean or by the best of its plans. Discrete actions only."""
+    rollouts: int = 1
+    """Rollouts that score each plan. With as many as the ensemble has members, each member scores every plan."""
+    gamma: float = 1.0
+    """The discount per step of a plan."""
+    hidden: tuple[int, ...] = (64, 64)
+    """Each member's layer widths."""
+    ensemble: int = 5
+    """Members of the ensemble."""
+    lr: float = 2e-3
+    """Adam's rate."""
+    batch_size: int = 64
+    """Transitions per update, for each member."""
+    max_grad_norm: float | None = 10.0
+    """The limit on the gradient's norm."""
+    capacity: int = 100_000
+    """Transitions that the replay holds."""
+    learning_starts: int = 200
+    """Steps before the first update. Actions are random until the model has had one."""
+    updates_per_step: float = 2.0
+    """Updates per transition, whatever the number of environments."""
+    epsilon: float = 0.05
+    """The share of random actions in training, once there is a model."""
+    held_out: float = 0.05
+    """The share of transitions that is never learned from, and gives held_out_error."""
+
+    default_num_envs: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        check.require_count(1, rollouts=self.rollouts, ensemble=self.ensemble, batch_size=self.batch_size)
+        check.require_count(1, capacity=self.capacity, **check.given(population=self.population))
+        check.require_count(0, learning_starts=self.learning_starts)
+        check.require_positive(updates_per_step=self.updates_per_step, **check.given(max_grad_norm=self.max_grad_norm))
+        check.require_number(0, lr=self.lr)
+        check.require_number(0, 1, gamma=self.gamma, epsilon=self.epsilon)
+        check.require_number(0, 0.5, held_out=self.held_out)
+        check.require_flag(warm_start=self.warm_start)
+        check.require_widths(hidden=self.hidden)
+        self.box_search(), self.discrete_search()  # each checks its own settings
+
+    def box_search(self) -> CrossEntropySearch:
+        population = self.population or BOX_POPULATION
+        elites = math.ceil(population / 10) if self.elites is None else self.elites
+        return CrossEntropySearch(population, elites, self.iterations, self.smoothing, tolerance=0.0)
+
+    def discrete_search(self) -> ShootingSearch:
+        return ShootingSearch(self.horizon, self.population or DISCRETE_POPULATION, self.rule)
+
+    def resolved(self, spec: Spec) -> Any:
+        if isinstance(spec.action_space, Discrete):
+            return check.fill_defaults(self, {"population": DISCRETE_POPULATION})
+        return check.fill_defaults(self, {"population": BOX_POPULATION, "elites": self.box_search().elites})
+
+    def controller(self, spec: Spec) -> "MPCController":
+        if has_image(spec.observation_space):
+            raise SpaceError(
+                "MPC predicts the next observation value by value, and cannot model images. "
+                "Give it a state vector, or use DQN or PPO."
+            )
+        if isinstance(spec.action_space, Discrete):
+            return DiscreteController(self, spec, int(spec.action_space.n))
+        if not isinstance(spec.action_space, Box):
+            raise SpaceError(
+                f"MPC needs Box or Discrete actions, but these are {type(spec.action_space).__name__}. "
+                "Use PPO, or turn them into one of those with a wrapper."
+            )
+        if not (is_bounded := np.isfinite(spec.action_space.high)).all():
+            raise SpaceError(
+                f"Action dimension {is_bounded.argmin()} is unbounded, and MPC draws its plans between bounds. "
+                "Give the action space finite ones."
+            )
+        return BoxController(self, spec, len(is_bounded))
+
+    def build(self, spec: Spec, run: Run) -> "MPCAgent":
+        return MPCAgent(self, spec, run)
+
+
+class MPCController(Controller):
+    """The model, and what planning through it takes for either kind of action."""
+
+    def __init__(self, settings: MPC, spec: Spec, action_size: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.encoder = Encoder(spec.observation_space)  # without images it has no weights: it joins and one-hots
+        self.model = WorldModel(self.encoder.features, action_size, settings.hidden, settings.ensemble)
+
+    def model_action(self, action: Tensor) -> Tensor:
+        """An action as the model reads it."""
+        return action
+
+    def scorer(self, obs: Tree, generator: torch.Generator) -> Score:
+        model, s = partial(self.model.forward, generator=generator), self.settings
+        return partial(score_plans, model, self.encoder(obs).float(), gamma=s.gamma, rollouts=s.rollouts)
+
+    def acts_at_random(self, first: Tensor, generator: torch.Generator) -> Tensor:
+        """[rows, 1]: the share epsilon of them, or all while the model has learned nothing."""
+        lots = torch.rand(len(first), 1, device=first.device, generator=generator)
+        return (lots < self.settings.epsilon) | (self.model.states.count == 0)
+
+
+class BoxController(MPCController):
+    """The carry is where the next search starts."""
+
+    high: Tensor
+
+    def __init__(self, settings: MPC, spec: Spec, action_size: int) -> None:
+        super().__init__(settings, spec, action_size)
+        self.search = settings.box_search()
+        self.register_buffer("high", torch.ones(action_size), persistent=False)
+
+    def initial_carry(self, n: int) -> Tree:
+        return self._middle(n) if self.settings.warm_start else None
+
+    def act(
+        self,
+        obs: Tree,
+        carry: Tree,
+        first: Tensor,
+        generator: torch.Generator,
+        explore: bool,
+        legal: Tensor | None = None,
+    ) -> Decision:
+        plan = self._plan(self.scorer(obs, generator), carry, first, generator)
+        action = plan[:, 0].contiguous()
+        if explore:
+            random = torch.empty_like(action).uniform_(-1, 1, generator=generator)
+            action = torch.where(self.acts_at_random(first, generator), random, action)
+        return Decision(action, None if carry is None else next_start(plan, -self.high, self.high))
+
+    def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
+        generator = Rng(0, first.device).generator
+        score = self.scorer(obs, generator)
+        plan = self._plan(score, carry, first, generator)
+        return score(plan.transpose(0, 1)[:, None].expand(-1, self.settings.ensemble, -1, -1)).mean(0)
+
+    def _plan(self, score: Score, carry: Tree, first: Tensor, generator: torch.Generator) -> Tensor:
+        start = self._middle(len(first)) if carry is None else torch.where(first[:, None, None], 0, carry)
+        return self.search(score, start, -self.high, self.high, generator)
+
+    def _middle(self, rows: int) -> Tensor:
+        return self.high.new_zeros(rows, self.settings.horizon, len(self.high))
+
+
+class DiscreteController(MPCController):
+    """Only the first action of a plan is kept legal: the model does not predict masks."""
+
+    def __init__(self, settings: MPC, spec: Spec, action_size: int) -> None:
+        super().__init__(settings, spec, action_size)
+        self.search = settings.discrete_search()
+
+    def model_action(self, action: Tensor) -> Tensor:
+        return one_hot(action, self.model.action_size).float()
+
+    def act(
+        self,
+        obs: Tree,
+        carry: Tree,
+        first: Tensor,
+        generator: torch.Generator,
+        explore: bool,
+        legal: Tensor | None = None,
+    ) -> Decision:
+        values = self._values(obs, first, generator, legal)
+        if explore:
+            random = only_legal(torch.empty_like(values).uniform_(generator=generator), legal)
+            values = torch.where(self.acts_at_random(first, generator), random, values)
+        return Decision(values.argmax(1))
+
+    def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
+        return self._values(obs, first, Rng(0, first.device).generator, legal).amax(1)
+
+    def _values(self, obs: Tree, first: Tensor, generator: torch.Generator, legal: Tensor | None) -> Tensor:
+        legal = first.new_ones(len(first), self.model.action_size) if legal is None else legal
+        return self.search(self.scorer(obs, generator), legal, generator, torch.float32)
+
+
+def is_held_out(slots: Tensor, share: float) -> Tensor:
+    """Multiples of the golden ratio spread evenly, and fall into step with no episode length."""
+    return (slots + 1) * 0x9E3779B9 % 2**32 < int(share * 2**32)
+
+
+class MPCAgent(Agent):
+    controller: MPCController
+
+    def __init__(self, settings: MPC, spec: Spec, run: Run) -> None:
+        super().__init__()
+        if run.dataset is not None and run.dataset.reward is None:
+            raise DatasetError(
+                "MPC learns the reward, and this dataset has none. Add rewards to it, or imitate it with FMQ."
+            )
+        self.settings = settings
+        self.controller = settings.controller(spec).to(run.device)
+        self.optimizer = Adam(self.controller.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm)
+        self.replay = ChunkReplay(settings.capacity, spec, run, gamma=1.0)
+
+    def observe(self, step: Step) -> None:
+        self.replay.store(step)
+
+    def interrupt(self) -> None:
+        self.replay.interrupt()
+
+    def anneal(self, clock: Clock) -> None:
+        self.optimizer.lr.fill_(self.settings.lr)  # a resumed run may have been given another
+
+    anneal_offline = anneal
+
+    def due(self, clock: Clock) -> Iterator[Work]:
+        for _ in range(self._updates_by(clock.previous), self._updates_by(clock.steps)):
+            yield self.fit_model
+
+    def due_offline(self, clock: Clock) -> Iterator[Work]:
+        yield self.fit_model
+
+    def fit_model(self) -> Metrics:
+        controller, model, s = self.controller, self.controller.model, self.settings
+        batch: Chunks = self.replay.draw(s.ensemble * s.batch_size)
+        state, next_state = controller.encoder(batch.obs).float(), controller.encoder(batch.next_obs).float()
+        terminated, held_out = batch.discount == 0, is_held_out(batch.indices, s.held_out)
+        model.standardize(state, batch.reward, next_state, terminated)
+        losses, errors = model.fit(state, controller.model_action(batch.action), batch.reward, next_state, terminated)
+        loss = torch.where(held_out, 0, losses).mean()
+        return {
+            "loss": loss.detach(),
+            "grad_norm": self.optimizer.minimize(loss),
+            "training_error": torch.where(held_out, 0, errors).mean(),
+            "held_out_error": torch.where(held_out, errors, 0).mean(),
+            "held_out_share": held_out.float().mean(),
+        }
+
+    def report(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Each error was averaged over all rows, since one batch may hold none of its kind."""
+        if (share := metrics.get("held_out_share")) is None:
+            return {}
+        shares = {"training_error": 1 - share, "held_out_error": share}
+        return {name: metrics[name] / part if part else math.nan for name, part in shares.items()}
+
+    def _updates_by(self, steps: int) -> int:
+        return int(max(0, steps - self.settings.learning_starts) * self.settings.updates_per_step + 1e-9)

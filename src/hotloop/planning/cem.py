@@ -1,0 +1,154 @@
+"""The cross-entropy method, for actions in a box."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotloop.errors import SettingError
+from hotloop.planning.rollouts import Model, Planner, Score, action_dtype, checked_flags, checked_states
+from hotloop.runtime import settings as check
+from hotloop.runtime.guard import opaque
+
+LARGEST_BOUND = 1e18  # its square is still a float32
+WARM_START_MARGIN = 0.1  # of the box's width
+_WITHIN_TWO_DEVIATIONS = math.erf(math.sqrt(2))
+
+
+def truncated_normal(out: Tensor, generator: torch.Generator) -> Tensor:
+    """Fill `out` with standard normal draws, conditioned on lying between -2 and 2."""
+    uniform = out.uniform_(-_WITHIN_TWO_DEVIATIONS, _WITHIN_TWO_DEVIATIONS, generator=generator)
+    return uniform.erfinv_().mul_(math.sqrt(2))
+
+
+def next_start(plan: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Where the next search starts: the rest of a plan [states, horizon, action], then the middle of the box.
+
+    Draws narrow towards a bound, so a mean that was carried ever closer to one could no longer leave it.
+    """
+    margin = WARM_START_MARGIN * (high - low)
+    return torch.cat([plan[:, 1:].clamp(low + margin, high - margin), ((low + high) / 2).expand_as(plan[:, :1])], 1)
+
+
+@dataclass(frozen=True)
+class CrossEntropySearch:
+    """The search itself. It keeps nothing between calls."""
+
+    population: int
+    elites: int
+    iterations: int
+    smoothing: float
+    tolerance: float
+
+    def __post_init__(self) -> None:
+        check.require_count(1, population=self.population, elites=self.elites, iterations=self.iterations)
+        check.require_number(0, 1, smoothing=self.smoothing)
+        check.require_number(0, tolerance=self.tolerance)
+        if self.elites > self.population:
+            raise SettingError(
+                f"elites ({self.elites}) is more than population ({self.population}), from which they are chosen. "
+                "Lower elites or raise population."
+            )
+
+    def __call__(self, score: Score, start: Tensor, low: Tensor, high: Tensor, generator: torch.Generator) -> Tensor:
+        """The final mean, from the first. Both are [states, horizon, action]."""
+        states, horizon, size = start.shape
+        mean = start.transpose(0, 1)[:, None]
+        variance = ((high - low) / 4).square().expand_as(mean)
+        has_converged = torch.zeros(states, 1, dtype=torch.bool, device=start.device)
+        for _ in range(self.iterations):
+            deviation = torch.minimum(variance.sqrt(), torch.minimum(mean - low, high - mean) / 2)
+            noise = truncated_normal(start.new_empty(horizon, self.population, states, size), generator)
+            plans = noise.mul_(deviation).add_(mean).clamp_(low, high)  # only rounding can pass a bound
+            scores = score(plans).nan_to_num(-math.inf)
+            best = scores.topk(self.elites, 0, sorted=False).indices
+            elites = plans.gather(1, best[None, :, :, None].expand(horizon, -1, -1, size))
+            centre = elites.mean(1, keepdim=True)
+            spread = (elites - centre).square_().mean(1, keepdim=True)
+            mean = torch.where(has_converged, mean, centre.lerp(mean, self.smoothing).clamp_(low, high))
+            variance = spread.lerp_(variance, self.smoothing)
+            has_converged = has_converged | (variance.amax((0, 1, 3))[:, None] <= self.tolerance)
+        return mean[:, 0].transpose(0, 1)
+
+
+class CEM(Planner):
+    """Plans `horizon` actions between `low` and `high` for a batch of states, with no host read.
+
+    `model(state, action)` gives `(next_state, reward, continue_probability)` for [rows, ...]. A row is one
+    rollout throughout, and each plan is scored by the mean of `rollouts` of them. Each iteration keeps
+    `smoothing` of the old mean and variance. A state's plan is final once all its variances are at most
+    `tolerance`, which is in squared action units. `warm_start` begins from the rest of the last plan.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        low: Any,
+        high: Any,
+        horizon: int,
+        *,
+        population: int = 100,
+        elites: int = 15,
+        iterations: int = 10,
+        gamma: float = 1.0,
+        rollouts: int = 1,
+        smoothing: float = 0.25,
+        tolerance: float = 1e-3,
+        warm_start: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        self.low, self.high = _checked_bounds(low, high)
+        super().__init__(model, len(self.low), horizon, gamma, rollouts, seed)
+        check.require_flag(warm_start=warm_start)
+        self.search = CrossEntropySearch(population, elites, iterations, smoothing, tolerance)
+        self.warm_start = warm_start
+        self._kept: dict[tuple[int, torch.device, torch.dtype], tuple[Tensor, Tensor, Tensor]] = {}
+
+    def plan(self, states: Any, first: Any = None) -> Tensor:
+        """The first action [states, action] of each state's plan. Rows where `first` is set get no warm start."""
+        return self.plan_sequence(states, first)[:, 0]
+
+    @torch.no_grad()
+    def plan_sequence(self, states: Any, first: Any = None) -> Tensor:
+        """The whole plans, [states, horizon, action]."""
+        states = checked_states(states)
+        low, high, kept = self._bounds_and_start(len(states), states.device, action_dtype(states))
+        start = kept
+        if first is not None:
+            first = checked_flags(first, "first", (len(states),), states.device)
+            start = torch.where(first[:, None, None], (low + high) / 2, kept)
+        plan = self.search(self._scorer(states), start, low, high, self._generator(states.device))
+        if self.warm_start:
+            kept.copy_(next_start(plan, low, high))
+        return plan
+
+    def reset(self) -> None:
+        """Forget the last plans. This reaches a captured `plan` too."""
+        for low, high, kept in self._kept.values():
+            kept.copy_((low + high) / 2)
+
+    @opaque  # the copy from the host happens once, in a call that comes before any capture
+    def _bounds_and_start(self, states: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        key = (states if self.warm_start else 0, device, dtype)
+        if key not in self._kept:
+            with torch.inference_mode(False):
+                low, high = (torch.tensor(bound, dtype=dtype, device=device) for bound in (self.low, self.high))
+                self._kept[key] = low, high, ((low + high) / 2).repeat(key[0] or 1, self.horizon, 1)
+        low, high, start = self._kept[key]
+        return low, high, start.expand(states, -1, -1)
+
+
+def _checked_bounds(*bounds: Any) -> tuple[np.ndarray, np.ndarray]:
+    low, high = (np.array(x.tolist() if isinstance(x, Tensor) else x, dtype=float, ndmin=1) for x in bounds)
+    if max(low.ndim, high.ndim) > 1 or not low.size * high.size or len({low.size, high.size} - {1}) > 1:
+        raise SettingError(f"low and high have shapes {low.shape} and {high.shape}. Give one number per dimension.")
+    low, high = np.broadcast_arrays(low, high)
+    for dimension, (least, most) in enumerate(zip(low, high, strict=True)):
+        if not -LARGEST_BOUND < least <= most < LARGEST_BOUND:
+            raise SettingError(
+                f"Action dimension {dimension} runs from {least} to {most}. Give finite bounds with low <= high."
+            )
+    return low, high

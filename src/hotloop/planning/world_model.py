@@ -1,0 +1,93 @@
+"""A probabilistic ensemble that learns what a step does: the next state, the reward and whether it ends."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hotloop.errors import PlanningError
+from hotloop.module import Module
+from hotloop.nets.ensemble import EnsembleMLP
+from hotloop.nets.normalizers import RunningMoments
+from hotloop.runtime.settings import require_count, require_widths
+
+# A predicted deviation is a sigmoid between these, in standardised units: a soft bound on the log-variance.
+LEAST_DEVIATION, MOST_DEVIATION = 0.01, 2.0
+
+
+class Fit(NamedTuple):
+    """How well each row is predicted."""
+
+    loss: Tensor  # the negative log-likelihood, without its constant
+    error: Tensor  # the mean squared error of the standardised change and reward; always guessing the mean gives 1
+
+
+class WorldModel(Module):
+    """Each member predicts a Gaussian over the standardised change of state and reward, and a chance of going on.
+
+    The members share the rows out in equal consecutive blocks. So a planner's rollout keeps its member,
+    and in a batch of independent draws each member learns from its own.
+    """
+
+    def __init__(self, state_size: int, action_size: int, hidden: Sequence[int] = (64, 64), members: int = 5) -> None:
+        super().__init__()
+        require_count(1, state_size=state_size, action_size=action_size, members=members)
+        require_widths(hidden=hidden)
+        self.state_size, self.action_size, self.members = state_size, action_size, members
+        self.states = RunningMoments((state_size,), eps=1e-8)
+        self.outcomes = RunningMoments((state_size + 1,), eps=1e-12)
+        outputs = 2 * (state_size + 1) + 1  # the outcome's means, the logits of its deviations, and that of going on
+        self.network = EnsembleMLP(members, state_size + action_size, hidden, outputs, activation=functional.silu)
+
+    @torch.no_grad()
+    def forward(
+        self, state: Tensor, action: Tensor, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A planner's model. The next state is a draw or, without a generator, the mean. The reward is the mean."""
+        size = self.state_size
+        outcome, logits = self._outputs(state, action).split_with_sizes([size + 1, size + 2], 1)
+        spread, _, continuing = logits.sigmoid().split_with_sizes([size, 1, 1], 1)
+        if generator is not None:
+            noise = torch.empty_like(state).normal_(0, MOST_DEVIATION, generator=generator)
+            outcome[:, :size].addcmul_(spread, noise)
+        outcome = self.outcomes.restore(outcome)
+        return state + outcome[:, :size], outcome[:, size], continuing[:, 0]
+
+    @torch.no_grad()
+    def standardize(self, state: Tensor, reward: Tensor, next_state: Tensor, terminated: Tensor) -> None:
+        """Take transitions into the running statistics by which inputs and outputs are standardised."""
+        every_row = torch.ones_like(terminated)
+        self.states.update(state, every_row)
+        self.outcomes.update(_outcome(state, reward, next_state, terminated), every_row)
+
+    def fit(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, terminated: Tensor) -> Fit:
+        """Compare predictions with transitions. A time limit is not `terminated`."""
+        size = self.state_size + 1
+        mean, logits, continuing = self._outputs(state, action).split_with_sizes([size, size, 1], 1)
+        deviation = LEAST_DEVIATION + MOST_DEVIATION * logits.sigmoid()
+        errors = (mean - self.outcomes(_outcome(state, reward, next_state, terminated))).square()
+        # Nothing follows a termination, so only its reward is there to be learned.
+        is_known = ~terminated[:, None] | (torch.arange(size, device=state.device) == self.state_size)
+        surprise = torch.where(is_known, errors / (2 * deviation.square()) + deviation.log(), 0).sum(1)
+        ending = functional.softplus(torch.where(terminated, continuing[:, 0], -continuing[:, 0]))
+        return Fit(surprise + ending, torch.where(is_known, errors.detach(), 0).sum(1) / is_known.sum(1))
+
+    def _outputs(self, state: Tensor, action: Tensor) -> Tensor:
+        rows = state.shape[0]
+        if (state.shape, action.shape) != ((rows, self.state_size), (rows, self.action_size)):
+            raise PlanningError(
+                f"This model takes states [rows, {self.state_size}] and actions [rows, {self.action_size}], "
+                f"not {tuple(state.shape)} and {tuple(action.shape)}."
+            )
+        inputs = torch.cat([self.states(state), action], 1)
+        if spare := -rows % self.members:
+            inputs = functional.pad(inputs, (0, 0, 0, spare))
+        outputs = self.network(inputs.view(self.members, -1, inputs.shape[1])).flatten(0, 1)
+        return outputs[:rows] if spare else outputs
+
+
+def _outcome(state: Tensor, reward: Tensor, next_state: Tensor, terminated: Tensor) -> Tensor:
+    change = torch.where(terminated[:, None], 0, next_state - state)  # a terminal observation may hold anything
+    return torch.cat([change, reward[:, None]], 1)
