@@ -1,0 +1,137 @@
+"""Spaces inferred from arrays, and arrays checked against spaces."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+
+from hotloop.data.checks import LARGEST
+from hotloop.errors import DatasetError
+from hotloop.spaces.actions import UNBOUNDED
+from hotloop.spaces.structure import Leaf, space_tree, tree_space
+from hotloop.trees import Tree, tree_map
+
+SLACK = 1e-3  # of an action's range: this far past a bound is rounding, even in half precision
+MOST_CATEGORIES = 2**16  # whole numbers spread wider than this are quantities
+
+
+def inferred_observation_space(obs: Tree) -> gym.Space:
+    def infer(x: np.ndarray) -> Leaf:
+        if x.dtype == np.uint8 and x.ndim > 1:
+            return Box(0, 255, x.shape[1:], np.uint8)
+        if x.ndim == 1 and _are_categories(x):
+            return _categories(x)
+        return Box(-np.inf, np.inf, x.shape[1:], np.float64 if x.dtype == np.float64 else np.float32)
+
+    return tree_space(tree_map(infer, obs))
+
+
+def inferred_action_space(action: Tree) -> gym.Space:
+    """Whole numbers are categories. Others run from -1 to 1 if they fit, or else over their range, rounded outward."""
+
+    def infer(x: np.ndarray) -> Leaf:
+        if _are_categories(x):
+            return _categories(x.reshape(len(x)) if x[0].size == 1 else x)
+        low, high = x.min(0).astype(float), x.max(0).astype(float)
+        reach = np.maximum(-low, high)
+        if reach.max() <= 1 + 2 * SLACK:
+            return Box(-1, 1, x.shape[1:])
+        step = 10 ** (np.floor(np.log10(np.maximum(reach, 1e-30))) - 1)
+        bounds = np.floor(low / step + 1e-4) * step, np.ceil(high / step - 1e-4) * step
+        low, high = np.minimum(bounds[0], high), np.maximum(bounds[1], low)
+        return Box(*(np.asarray(bound.clip(-LARGEST, LARGEST), np.float32) for bound in (low, high)))
+
+    return tree_space(tree_map(infer, action))
+
+
+def _are_categories(x: np.ndarray) -> bool:
+    return x.dtype.kind != "f" and int(x.min()) > -MOST_CATEGORIES and int(x.max()) < MOST_CATEGORIES
+
+
+def _categories(x: np.ndarray) -> Leaf:
+    start, top = np.minimum(x.min(0).astype(int), 0), x.max(0).astype(int)
+    return (
+        Discrete(int(top - start + 1), start=int(start)) if x.ndim == 1 else MultiDiscrete(top - start + 1, start=start)
+    )
+
+
+def conformed(name: str, arrays: Tree, space: gym.Space, live: np.ndarray) -> Tree:
+    """The arrays with the space's keys and shapes, sharing their memory. Categories must belong to it."""
+
+    def conform(path: str, x: Tree, part: Tree) -> Tree:
+        if isinstance(part, dict) and isinstance(x, dict) and part.keys() <= x.keys():
+            return {key: conform(f"{path}/{key}", x[key], part[key]) for key in part}
+        if isinstance(part, tuple) and isinstance(x, tuple) and len(x) == len(part):
+            return tuple(conform(f"{path}/{i}", x[i], part[i]) for i in range(len(x)))
+        if (
+            isinstance(part, Leaf)
+            and isinstance(x, np.ndarray)
+            and (shaped := _shaped(x, part.shape or ())) is not None
+        ):
+            return _typed(path, shaped, part, live)
+        advice = "choose obs_keys and give load_dataset the env, or " if isinstance(x, dict) else ""
+        raise DatasetError(
+            f"The {path} have shape {tree_map(lambda rows: rows.shape[1:], x)}, but their space has "
+            f"{tree_map(lambda leaf: leaf.shape, part)}. To fit, {advice}use the environment that they came from."
+        )
+
+    return conform(name, arrays, space_tree(space, f"The space of the {name}"))
+
+
+def _shaped(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Axes of length 1 may come and go, and an image's channels may move from first to last."""
+    if [n for n in x.shape[1:] if n != 1] == [n for n in shape if n != 1]:
+        return x.reshape(len(x), *shape)
+    return np.moveaxis(x, 1, -1) if x.ndim == 4 and (*x.shape[2:], x.shape[1]) == shape else None
+
+
+def _typed(name: str, x: np.ndarray, leaf: Leaf, live: np.ndarray) -> np.ndarray:
+    if isinstance(leaf, Box):
+        if x.dtype == leaf.dtype or not (leaf.dtype == np.uint8 or (x.dtype == np.uint8 and x.ndim > 3)):
+            return x
+        if x.dtype.kind == "f" or leaf.dtype != np.uint8:
+            raise DatasetError(
+                f"The {name} are {x.dtype}, but their space is {leaf.dtype}, so their scales may differ. "
+                "Convert the one or the other."
+            )
+        low, high = leaf.low, leaf.high
+    elif isinstance(leaf, MultiBinary):
+        low, high = np.array(0), np.array(1)
+    else:
+        low = np.array(leaf.start)
+        high = low + (leaf.n if isinstance(leaf, Discrete) else leaf.nvec) - 1
+    wrong = (x < low) | (x > high)
+    if x.dtype.kind == "f":
+        wrong |= x % 1 != 0
+    if wrong.any():
+        raise DatasetError(f"{_first(name, x, wrong, live)}, which is not in {leaf}. Check the environment.")
+    return x.astype(leaf.dtype, copy=False)
+
+
+def require_in_range(action: Tree, space: gym.Space, live: np.ndarray) -> None:
+    """Refuse conformed actions that pass a Box's bounds by more than rounding."""
+
+    def check(x: np.ndarray, leaf: Leaf) -> None:
+        if not isinstance(leaf, Box):
+            return
+        low, high = leaf.low.astype(float), leaf.high.astype(float)
+        slack = SLACK * np.where((high - low < UNBOUNDED) & (high > low), high - low, 1)
+        if (wrong := (x < low - slack) | (x > high + slack)).any():
+            raise DatasetError(
+                f"{_first('actions', x, wrong, live)}, outside {leaf}; in all they run from {x.min():g} to "
+                f"{x.max():g}. Check the environment, rescale them, or load them with clip_actions=True."
+            )
+
+    tree_map(check, action, space_tree(space))
+
+
+def clipped(action: Tree, space: gym.Space) -> Tree:
+    return tree_map(
+        lambda x, leaf: x.clip(leaf.low, leaf.high) if isinstance(leaf, Box) else x, action, space_tree(space)
+    )
+
+
+def _first(name: str, x: np.ndarray, wrong: np.ndarray, live: np.ndarray) -> str:
+    where = np.unravel_index(wrong.argmax(), wrong.shape)
+    finals = np.flatnonzero(~live[: where[0]])
+    step = where[0] - (finals[-1] + 1 if len(finals) else 0)
+    return f"The {name} hold {x[where]!s} at step {step} of episode {len(finals)}"

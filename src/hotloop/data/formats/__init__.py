@@ -1,0 +1,1 @@
+"""One module per file format. Each turns that format's episode ends and final observations into slots."""

@@ -1,0 +1,100 @@
+"""Reads one HDF5 file for `hotloop.data.hdf5`, in a process of its own, and without importing torch.
+
+It prints the file's index as a line of JSON. Then, for each name that arrives, it sends the array in blocks:
+a line of JSON with the sizes of the pieces, and their bytes. A failure is a line of JSON with an error.
+"""
+
+import faulthandler
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+BLOCK_BYTES = 2**22
+LIBRARY_BYTES = 2**30  # for HDF5's own caches, beside the arrays
+ELSEWHERE = "points outside its place in the file, and such links are never followed. Store the array itself."
+
+
+def main(path: str, patience: float, most_bytes: int) -> None:
+    def still_alive() -> None:
+        # This timer runs in a C thread, so it can end a process that is stuck inside the HDF5 library.
+        faulthandler.dump_traceback_later(patience, exit=True)
+
+    _limit_memory(most_bytes + LIBRARY_BYTES)
+    still_alive()
+    file, index = h5py.File(path, "r", locking=False), {}
+
+    def describe(name: bytes, link: Any) -> None:
+        still_alive()
+        if entry := _entry(file, name, link):
+            index[name.decode()] = entry
+
+    file.id.links.visit(describe, info=True)
+    _send({"index": index})
+    faulthandler.cancel_dump_traceback_later()
+    for request in sys.stdin.buffer:
+        still_alive()
+        array = h5py.Dataset(h5py.h5d.open(file.id, json.loads(request).encode()), readonly=True)
+        for block in _blocks(array):
+            values = np.asarray(array[block], array.dtype)
+            pieces = [bytes(item) for item in values.flat] if values.dtype.hasobject else [values.tobytes()]
+            faulthandler.cancel_dump_traceback_later()
+            _send({"sizes": [len(piece) for piece in pieces]}, *pieces)
+            still_alive()
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _entry(file: h5py.File, name: bytes, link: Any) -> list[Any] | None:
+    """An array's shape, its type, and why it must not be read."""
+    if link.type != h5py.h5l.TYPE_HARD:
+        return [(), "?", ELSEWHERE]
+    array = h5py.h5o.open(file.id, name)
+    if not isinstance(array, h5py.h5d.DatasetID):
+        return None
+    storage = array.get_create_plist()
+    if storage.get_layout() == h5py.h5d.VIRTUAL or storage.get_external_count():
+        return [(), "?", ELSEWHERE]
+    shape, dtype = array.shape, array.dtype
+    if shape is None or (dtype.kind not in "biufS" and h5py.check_vlen_dtype(dtype) not in (bytes, str, np.uint8)):
+        return [(), "?", f"holds {dtype} values. Store it as an array of ordinary numbers."]
+    return [shape, dtype.str, None]
+
+
+def _blocks(array: h5py.Dataset) -> list[Any]:
+    """Runs of rows that hold whole chunks, so that none is unpacked twice."""
+    if not array.shape:
+        return [()]
+    rows = 256 if array.dtype.hasobject else BLOCK_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize)
+    if rows >= len(array):
+        return [()]
+    chunk = array.chunks[0] if array.chunks else 1
+    rows = max(1, rows // chunk) * chunk
+    return [slice(start, start + rows) for start in range(0, len(array), rows)]
+
+
+def _send(message: dict[str, Any], *pieces: bytes) -> None:
+    sys.stdout.buffer.writelines([json.dumps(message).encode(), b"\n", *pieces])
+    sys.stdout.buffer.flush()
+
+
+def _limit_memory(more_bytes: int) -> None:
+    """A damaged length makes the library ask for gigabytes. Only Linux enforces this limit."""
+    if sys.platform == "linux":
+        import resource
+
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+        soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+        if soft == resource.RLIM_INFINITY or mapped + more_bytes < soft:
+            resource.setrlimit(resource.RLIMIT_AS, (mapped + more_bytes, hard))
+
+
+if __name__ == "__main__":
+    try:
+        main(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]))
+    except Exception as error:
+        _send({"error": f"{type(error).__name__}: {error}"})

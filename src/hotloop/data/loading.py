@@ -1,0 +1,132 @@
+"""Recognising a dataset by its content, and handing it to the right reader."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+from gymnasium.spaces import Dict
+
+from hotloop.data.checks import blaming, listing, parsing
+from hotloop.data.dataset import OfflineDataset
+from hotloop.data.fit import clipped
+from hotloop.data.formats import d3rlpy, d4rl, imitation, minari, ogbench, robomimic, stable_baselines
+from hotloop.data.hdf5 import Hdf5Source
+from hotloop.data.request import Contents, EpisodeEnds, Request
+from hotloop.data.sources import Budget, MemorySource, NpzSource, Source
+from hotloop.data.target import opened
+from hotloop.envs import EnvLike
+from hotloop.errors import DatasetError, SettingError, warn
+from hotloop.runtime.settings import given, require_count, require_flag, require_keys
+
+# The order matters: d3rlpy's and OGBench's files have D4RL's keys too.
+_READERS = (minari, robomimic, d3rlpy, stable_baselines, imitation, ogbench, d4rl)
+_FORMATS = "Minari, D4RL, OGBench, robomimic, d3rlpy, Stable-Baselines and imitation"
+_OTHERWISE = "For anything else, give the arrays to OfflineDataset.from_episodes or from_transitions."
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def load_dataset(
+    path: str | os.PathLike[str] | Mapping[str, Any],
+    env: EnvLike | None = None,
+    *,
+    obs_keys: Sequence[str] | None = None,
+    subset: str | None = None,
+    time_limit: int | None = None,
+    episode_ends: EpisodeEnds = "auto",
+    split_at_terminals: bool | None = None,
+    clip_actions: bool = False,
+    max_bytes: int | None = None,
+) -> OfflineDataset:
+    """Read a file, a Minari folder or local id, or a dict of arrays under one of the formats' keys.
+
+    `env` is checked against the data, and supplies what the file lacks: spaces, the time limit, and OGBench's
+    rewards. `obs_keys` picks parts of a Dict observation; vectors are joined in that order, unless `env` has a
+    Dict too. `subset` names one of robomimic's masks. `time_limit`, `episode_ends` and `split_at_terminals`
+    settle what a file leaves open about its episodes' ends; a warning says when they would matter.
+    `max_bytes` replaces the limit on the unpacked size.
+    """
+    require_keys(**given(obs_keys=obs_keys))
+    require_count(1, **given(time_limit=time_limit, max_bytes=max_bytes))
+    require_flag(clip_actions=clip_actions, **given(split_at_terminals=split_at_terminals))
+    if episode_ends not in get_args(EpisodeEnds):
+        raise SettingError(f"episode_ends must be one of {get_args(EpisodeEnds)}, not {episode_ends!r}.")
+    if not isinstance(path, str | os.PathLike | Mapping):
+        raise DatasetError(f"Expected a path or a dict of arrays, not a {type(path).__name__}. {_OTHERWISE}")
+    name, keys = "The arrays" if isinstance(path, Mapping) else str(path), tuple(obs_keys) if obs_keys else None
+    with opened(env) as target, blaming(name):
+        request = Request(target, keys, time_limit, episode_ends, split_at_terminals, subset, max_bytes)
+        contents = _read(path, request)
+        if subset is not None and contents.format != "robomimic":
+            raise DatasetError(f"Only robomimic files have subsets, and this is {contents.format}. Leave subset out.")
+        contents = _completed(contents, request)
+    dataset = OfflineDataset(contents, name, request.assumptions)
+    if clip_actions:
+        dataset.slots = dataset.slots._replace(action=clipped(dataset.slots.action, dataset.action_space))
+    if target.observation_space is not None and target.action_space is not None:
+        dataset.fitted(target.observation_space, target.action_space)
+    for assumption in dataset.assumptions:
+        warn(f"{name}: {assumption}")
+    return dataset
+
+
+def _read(given_path: str | os.PathLike[str] | Mapping[str, Any], request: Request) -> Contents:
+    if isinstance(given_path, Mapping):
+        return _recognised(MemorySource(given_path), request)
+    with parsing("The path"):
+        path = Path(given_path).expanduser()
+        folder = minari.data_folder(path)
+    if folder is not None:
+        return minari.read_folder(folder, request)
+    if path.is_dir():
+        raise DatasetError(
+            f"This folder is not a Minari dataset: it has no data/metadata.json, only "
+            f"{listing(sorted(file.name for file in path.iterdir()))}. Give a dataset's own folder or file."
+        )
+    if not path.is_file():
+        raise DatasetError(
+            f"There is no such file, nor such a Minari dataset in {minari.root()}. Nothing is downloaded: check "
+            "the path, or run `minari download` first."
+        )
+    with closing(_open(path, Budget(path.stat().st_size, request.max_bytes))) as source:
+        return _recognised(source, request)
+
+
+def _open(path: Path, budget: Budget) -> Source:
+    with parsing("The file"), path.open("rb") as file:
+        start = file.read(4096)
+    if start.startswith(b"PK"):
+        return NpzSource(path, budget)
+    if any(start.startswith(_HDF5_SIGNATURE, offset) for offset in (0, 512, 1024, 2048)):
+        return Hdf5Source(path, budget)
+    if start.startswith(b"version https://git-lfs"):
+        raise DatasetError("This is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    found = "is a pickle, which is never read" if start.startswith(b"\x80") else f"begins with {start[:16]!r}"
+    raise DatasetError(f"This is neither HDF5 nor npz: it {found if start else 'is empty'}. {_OTHERWISE}")
+
+
+def _recognised(source: Source, request: Request) -> Contents:
+    for reader in _READERS:
+        if reader.recognises(source):
+            return reader.read(source, request)
+    raise DatasetError(f"Its keys are {listing(source.keys)}, which match none of {_FORMATS}. {_OTHERWISE}")
+
+
+def _completed(contents: Contents, request: Request) -> Contents:
+    """The chosen observation keys joined, and what the file does not say taken from the environment."""
+    target, obs, space = request.target, contents.slots.obs, contents.observation_space
+    if request.obs_keys and not isinstance(target.observation_space, Dict):
+        parts = list(obs.values())
+        if all(isinstance(part, np.ndarray) and part.ndim <= 2 for part in parts):
+            obs, space = np.column_stack(parts), None
+        elif len(parts) == 1:
+            obs, space = parts[0], None
+    return Contents(
+        contents.format,
+        contents.slots._replace(obs=obs),
+        target.observation_space if space is None else space,
+        target.action_space if contents.action_space is None else contents.action_space,
+        contents.env_spec or target.spec_json,
+    )

@@ -1,0 +1,82 @@
+"""A replay's contents as slots, oldest first."""
+
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from hotloop.data.checks import as_arrays, count_rows, flags
+from hotloop.data.slots import EMPTY, Slots, joined, slots_from_rows
+from hotloop.errors import DatasetError
+from hotloop.kernels.layout import TERMINAL
+from hotloop.replay.chunks import ChunkReplay
+from hotloop.replay.prioritized import PrioritizedReplay
+from hotloop.replay.transitions import TransitionReplay
+from hotloop.spaces import ActionCodec
+from hotloop.trees import tree_map
+
+Replay: TypeAlias = TransitionReplay | ChunkReplay | PrioritizedReplay
+
+
+def slots_from_transitions(
+    obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any = None, truncated: Any = None
+) -> Slots:
+    given = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
+    given |= {"terminated": terminated, "truncated": truncated}
+    if obs is None or action is None:
+        raise DatasetError("obs and action cannot be None. Give a row of each for every step.")
+    rows = {name: as_arrays(name, value) for name, value in given.items()}
+    never = np.zeros(count_rows(rows), bool)
+    terminal, cut = (never if rows[name] is None else flags(name, rows[name]) for name in ("terminated", "truncated"))
+    return slots_from_rows(rows["obs"], rows["action"], rows["reward"], terminal, terminal | cut, rows["next_obs"])
+
+
+def slots_from_replay(replay: Replay, action_space: gym.Space | None) -> Slots:
+    if isinstance(replay, PrioritizedReplay):
+        return _from_fields(replay)
+    if isinstance(replay, TransitionReplay):
+        return _from_lanes(replay)
+    if not isinstance(replay, ChunkReplay):
+        raise DatasetError(
+            f"A {type(replay).__name__} is not one of hotloop's replays. Give its arrays to from_transitions."
+        )
+    parts = [_from_lanes(replay.online)] if replay.online is not None and len(replay.online) else []
+    if replay.dataset is not None:
+        offline = Slots(*tree_map(lambda x: x.numpy(force=True), replay.dataset))
+        parts = [offline, *(part._replace(reward=None) if offline.reward is None else part for part in parts)]
+    if not parts:
+        raise DatasetError(EMPTY)
+    slots = joined(parts)
+    if action_space is None:
+        return slots
+    decoded = ActionCodec(action_space, torch.device("cpu")).decode(tree_map(torch.from_numpy, slots.action))
+    return slots._replace(action=as_arrays("action", decoded))
+
+
+def _from_fields(replay: PrioritizedReplay) -> Slots:
+    fields, added = replay.fields.tree, int(replay.added)
+    if not {"obs", "action", "next_obs"} <= fields.keys():
+        raise DatasetError(
+            f"It has the fields {list(fields)}, but needs obs, action and next_obs, and may have reward, "
+            "terminated (or done) and truncated. For other names, use from_transitions."
+        )
+    order = torch.arange(added - len(replay), added, device=replay.device) % replay.capacity
+    names = "obs", "action", "reward", "next_obs", "terminated" if "terminated" in fields else "done", "truncated"
+    return slots_from_transitions(*(tree_map(lambda x: x[order], fields.get(name)) for name in names))
+
+
+def _from_lanes(replay: TransitionReplay) -> Slots:
+    lanes, fields = replay.lanes, replay.fields.tree
+    firsts = torch.arange(replay.num_envs, device=replay.device)[:, None] * lanes.length
+    ring = firsts + (lanes.heads[:, None] + torch.arange(lanes.length, device=replay.device)) % lanes.length
+    live = lanes.flags[ring] != 0
+    now, after = ring[live], ring.roll(-1, 1)[live]
+    return slots_from_transitions(
+        tree_map(lambda x: x[now], fields["obs"]),
+        tree_map(lambda x: x[now], fields["action"]),
+        lanes.rewards[now],
+        tree_map(lambda x: x[after], fields["obs"]),
+        lanes.flags[now] >= TERMINAL,
+        lanes.flags[after] == 0,
+    )

@@ -1,0 +1,68 @@
+"""What a reader is told, what it answers, and the rules that several formats share."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Dict
+
+from hotloop.data.checks import listing
+from hotloop.data.slots import Slots
+from hotloop.data.target import Target
+from hotloop.errors import DatasetError
+from hotloop.trees import Tree
+
+EpisodeEnds: TypeAlias = Literal["auto", "terminated", "truncated"]
+
+
+class Contents(NamedTuple):
+    format: str
+    slots: Slots
+    observation_space: gym.Space | None = None
+    action_space: gym.Space | None = None
+    env_spec: str | None = None  # Gymnasium's JSON. It is kept as text, and never built
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `load_dataset`. A reader adds to `assumptions` whatever it had to guess."""
+
+    target: Target
+    obs_keys: tuple[str, ...] | None
+    time_limit: int | None
+    episode_ends: EpisodeEnds
+    split_at_terminals: bool | None
+    subset: str | None
+    max_bytes: int | None
+    assumptions: list[str] = field(default_factory=list)
+
+    def chosen(self, obs: Tree) -> Tree:
+        """The wanted keys of an observation, or of the names of its arrays, so that the rest is never read."""
+        space = self.target.observation_space
+        keys = self.obs_keys or (tuple(space.keys()) if isinstance(space, Dict) and isinstance(obs, dict) else None)
+        if keys is None:
+            return obs
+        if not isinstance(obs, dict):
+            raise DatasetError("Its observations have no keys to choose from. Leave obs_keys out.")
+        if missing := [key for key in keys if key not in obs]:
+            raise DatasetError(f"Its observations lack the keys {missing}. Choose obs_keys from {listing(obs, 50)}.")
+        return {key: obs[key] for key in keys}
+
+    def terminated_by_length(self, lengths: np.ndarray) -> np.ndarray:
+        """Which episodes terminated, for formats in which a time-out looks the same: those that ended early."""
+        if self.episode_ends != "auto":
+            return np.full(len(lengths), self.episode_ends == "terminated")
+        if self.time_limit:
+            return lengths < self.time_limit
+        longest, limit = lengths.max(), self.target.time_limit
+        early = lengths < longest
+        if limit and limit > longest and (~early).sum() == 1:
+            return lengths < limit
+        if limit != longest:
+            self.assumptions.append(
+                f"It does not tell time-outs from terminations. The {(~early).sum():,} episode(s) of {longest:,} "
+                f"steps were taken as time-outs, and the {early.sum():,} shorter as terminations. To change or "
+                "confirm that, give time_limit, or episode_ends='terminated' or 'truncated'."
+            )
+        return early

@@ -1,0 +1,66 @@
+"""What a dataset needs to know of the environment that it is meant for."""
+
+import importlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from hotloop.envs import EnvLike, TensorEnv, make_env
+from hotloop.envs.make import can_rebuild
+from hotloop.envs.singles import SingleEnvs
+
+
+class Target(NamedTuple):
+    """Every field is None where it is unknown."""
+
+    observation_space: gym.Space | None = None
+    action_space: gym.Space | None = None
+    env: gym.Env | None = None
+
+    @classmethod
+    def of(cls, batch: TensorEnv) -> "Target":
+        return cls(
+            batch.observation_space, batch.action_space, batch.envs[0] if isinstance(batch, SingleEnvs) else None
+        )
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        return None if self.env is None else self.env.spec
+
+    @property
+    def time_limit(self) -> int | None:
+        return self.spec.max_episode_steps if self.spec else None
+
+    @property
+    def spec_json(self) -> str | None:
+        if (spec := self.spec) is None:
+            return None
+        with suppress(TypeError, ValueError):
+            return spec.to_json()
+        return EnvSpec(spec.id).to_json()  # it was built from Python objects, so only its id can be written down
+
+
+@contextmanager
+def opened(env: EnvLike | None) -> Iterator[Target]:
+    if env is None:
+        yield Target()
+        return
+    if isinstance(env, str) and "singletask" in env:
+        with suppress(ImportError):  # make_env then reports the unknown id
+            importlib.import_module("ogbench")
+    batch = env if isinstance(env, TensorEnv) else make_env(env, device="cpu")
+    try:
+        yield Target.of(batch)
+    finally:
+        if can_rebuild(env):
+            batch.close()
+
+
+def plain_id(spec_json: str | None) -> str | None:
+    """The id in a spec, unless making it would import a module or read a file that the dataset names."""
+    name = json.loads(spec_json)["id"] if spec_json else None
+    return name if isinstance(name, str) and ":" not in name and not name.lower().endswith(".cfg") else None
