@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import gymnasium as gym
 import torch
 from torch import Tensor
 
+from hotloop.errors import SettingError
 from hotloop.module import Module
 from hotloop.trees import Tree
 
@@ -23,6 +24,7 @@ class Spec:
     observation_space: gym.Space
     action_space: gym.Space
     masked: bool = False  # whether the environment says which actions are legal
+    has_rewards: bool = True  # False for demonstrations without them
 
 
 class Offline(NamedTuple):
@@ -47,7 +49,7 @@ class Run:
 
 
 class Clock(NamedTuple):
-    """Environment steps, summed over the parallel environments."""
+    """Environment steps, summed over this process's parallel environments."""
 
     previous: int  # before the latest batch of steps
     steps: int
@@ -99,11 +101,17 @@ class Controller(Module, ABC):
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
         """The expected discounted return of each row, in the environment's reward units."""
 
+    def with_options(self, **options: Any) -> "Controller":
+        """A controller on the same weights that decides differently, for `Policy.with_options`."""
+        raise SettingError(f"{', '.join(options)} applies only to a flow policy, such as FMQ's. Leave it out.")
+
 
 class Agent(Module, ABC):
     """A controller with its memory and optimiser. All that changes is in `state_dict()`."""
 
     controller: Controller
+    off_policy: bool = False  # True lets updates run while a simulator steps, and so miss its newest transition
+    round_steps: int = 1  # batches of steps during which nothing is due or annealed, so that they can be one graph
 
     @abstractmethod
     def observe(self, step: Step) -> None:

@@ -11,6 +11,10 @@ class SettingError(HotloopError, ValueError):
     """A setting is out of range, or contradicts another."""
 
 
+class UnknownSettingError(SettingError, TypeError):
+    """A setting does not exist."""
+
+
 class SpaceError(HotloopError, ValueError):
     """A space is not supported, or a value does not belong to its space."""
 
@@ -61,6 +65,14 @@ class PlanningError(HotloopError, ValueError):
 
 class MissingExtraError(HotloopError, ImportError):
     """An optional package is not installed."""
+
+
+class RankError(HotloopError, RuntimeError):
+    """The processes of one run disagree, or one of them is lost."""
+
+
+class CompileError(HotloopError, RuntimeError):
+    """A step cannot be compiled on this machine."""
 
 
 class HotloopWarning(UserWarning):

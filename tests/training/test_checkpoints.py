@@ -140,7 +140,7 @@ def test_a_policy_is_saved_alone(saved, tmp_path):
 def test_any_damaged_file_is_refused(saved, tmp_path):
     for file in tmp_path.iterdir():
         whole = file.read_bytes()
-        changed = whole.replace(b'"steps": 40', b'"steps": 41') if file.suffix == ".json" else whole[:-1] + b"\x55"
+        changed = whole.replace(b'"done": 40', b'"done": 41') if file.suffix == ".json" else whole[:-1] + b"\x55"
         for damaged in (changed, whole[: len(whole) // 2], b""):
             file.write_bytes(damaged)
             with pytest.raises(CheckpointError, match="damaged"):

@@ -1,6 +1,5 @@
 """Deep Q-learning: double, dueling, n-step, prioritized and distributional, each switchable."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,7 +16,7 @@ from hotloop.nets.distributions import only_legal
 from hotloop.nets.encoders import Encoder, EncoderFactory, has_image
 from hotloop.nets.mlp import MLP
 from hotloop.replay.transitions import TransitionReplay, Transitions
-from hotloop.runtime import Adam, concurrently, derive_seed, linear
+from hotloop.runtime import Adam, concurrently, derive_seed, follow, frozen_copy, linear, updates_due
 from hotloop.runtime import settings as check
 from hotloop.spaces.structure import example_of, is_image, stacked_space
 from hotloop.trees import Tree, tree_map
@@ -27,6 +26,7 @@ IMAGE_DEFAULTS = {"lr": 2.5e-4, "batch_size": 32, "hidden": ()}
 DIVERGED = 10  # times the largest value that the rewards allow
 
 
+@check.suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class DQN:
     """Deep Q-learning for Discrete actions. A setting left at None is chosen to suit the observations."""
@@ -208,13 +208,14 @@ def quantile_loss(predicted: Tensor, target: Tensor, huber_delta: float) -> Tens
 
 class DQNAgent(Agent):
     controller: DQNController
+    off_policy = True
 
     def __init__(self, settings: DQN, spec: Spec, run: Run) -> None:
         super().__init__()
         self.settings = settings = settings.resolved(spec)
         self.device = run.device
         self.controller = settings.controller(spec).to(run.device)
-        self.target = copy.deepcopy(self.controller.network).requires_grad_(False)
+        self.target = frozen_copy(self.controller.network)
         assert settings.lr is not None and settings.frame_stack is not None
         self.optimizer = Adam(self.controller.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm)
         self.replay = TransitionReplay(
@@ -244,13 +245,13 @@ class DQNAgent(Agent):
         s = self.settings
         epsilon = linear(s.epsilon_start, s.epsilon_end, s.epsilon_fraction * clock.total, clock.steps)
         self.controller.epsilon.fill_(epsilon)
-        if self._updates_by(clock.steps) > self._updates_by(clock.previous):
+        if updates_due(clock, s.learning_starts, s.updates_per_step):
             self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous) if s.lr_decay else s.lr)
             if s.prioritized:
                 self.replay.current_beta.fill_(linear(s.beta_start, 1, clock.total, clock.steps))
 
     def due(self, clock: Clock) -> Iterator[Work]:
-        for number in range(self._updates_by(clock.previous), self._updates_by(clock.steps)):
+        for number in updates_due(clock, self.settings.learning_starts, self.settings.updates_per_step):
             yield self.update
             if (number + 1) % self.settings.target_interval == 0:
                 yield self.sync_target
@@ -275,9 +276,8 @@ class DQNAgent(Agent):
         grad_norm, statistics = concurrently(self.device, lambda: self.optimizer.minimize(loss), review)
         return {"loss": loss.detach(), "grad_norm": grad_norm, **statistics}
 
-    @torch.no_grad()
     def sync_target(self) -> None:
-        torch._foreach_copy_(list(self.target.parameters()), list(self.controller.network.parameters()))
+        follow(self.target, self.controller.network)
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
         s = self.settings
@@ -314,9 +314,6 @@ class DQNAgent(Agent):
         reward, discount = (reward[:, None], batch.discount[:, None]) if s.quantiles else (reward, batch.discount)
         # A terminal observation may hold anything, and 0 times NaN is NaN.
         return predicted, torch.where(discount > 0, torch.addcmul(reward, discount, next_value), reward)
-
-    def _updates_by(self, steps: int) -> int:
-        return int(max(0, steps - self.settings.learning_starts) * self.settings.updates_per_step + 1e-9)
 
 
 def _of_action(q: Tensor, action: Tensor) -> Tensor:

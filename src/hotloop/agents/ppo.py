@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, Spec, Step, Work
-from hotloop.errors import NonFiniteError, SettingError
+from hotloop.errors import SettingError
 from hotloop.nets.actor_critic import ActorCritic
 from hotloop.nets.distributions import ActionDistribution, only_legal
 from hotloop.nets.encoders import EncoderFactory, has_image
 from hotloop.nets.normalizers import ObservationNormalizer, RunningMoments
 from hotloop.replay.rollout import Rollout, generalized_advantages
-from hotloop.runtime import Adam, Fault, Rng, derive_seed, linear
+from hotloop.runtime import Adam, Rng, derive_seed, linear
 from hotloop.runtime import settings as check
+from hotloop.runtime.faults import reward_fault
+from hotloop.runtime.ranks import Ranks, current_ranks
 from hotloop.runtime.rows import replace_rows
 from hotloop.spaces.structure import example_of
 from hotloop.trees import Tree, tree_map
@@ -24,6 +26,7 @@ VECTOR_DEFAULTS = {"lr": 2e-3, "epochs": 10, "hidden": (64, 64), "entropy_bonus"
 IMAGE_DEFAULTS = {"lr": 2.5e-4, "epochs": 3, "hidden": (), "entropy_bonus": 0.01, "memory_size": 512}
 
 
+@check.suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class PPO:
     """Proximal policy optimisation. A setting left at None is chosen to suit the observations."""
@@ -161,7 +164,7 @@ class PPOAgent(Agent):
     def __init__(self, settings: PPO, spec: Spec, run: Run) -> None:
         super().__init__()
         self.settings = s = settings.resolved(spec)
-        self.num_envs, self.device = run.num_envs, run.device
+        self.num_envs, self.device, self.round_steps = run.num_envs, run.device, s.rollout_steps
         rows = s.rollout_steps * run.num_envs
         if s.minibatch_size > rows:
             raise SettingError(
@@ -174,12 +177,7 @@ class PPOAgent(Agent):
         self.controller.to(run.device)
         self.optimizer = Adam(self.controller.parameters(), s.lr, eps=1e-5, max_grad_norm=s.max_grad_norm)
         self.rng = Rng(derive_seed(run.seed, "shuffle"), run.device)
-        self.bad_reward = Fault(
-            NonFiniteError,
-            "{count} reward(s) were NaN or infinite. Those steps were left out of learning. "
-            "Fix the environment's reward, or replace such values in a wrapper.",
-            run.device,
-        )
+        self.bad_reward, self.ranks = reward_fault(run.device), current_ranks()
         self.register_buffer("explained_variance", torch.zeros((), device=run.device))
 
         # The rest lives only from `prepare` to the last minibatch, within one step of the clock.
@@ -221,10 +219,10 @@ class PPOAgent(Agent):
         if s.normalize_returns:
             controller.returns.update(target, valid)
         controller.normalizer.update(rows.obs, valid)
-        mean, variance = _moments(advantage, valid)
-        self.explained_variance.copy_(1 - variance / _moments(target, valid)[1])
+        mean, variance = _moments(advantage, valid, self.ranks)
+        self.explained_variance.copy_(1 - variance / _moments(target, valid, self.ranks)[1])
         log_prob, _ = controller.distribution.score(rows.extras.outputs, rows.action)
-        weight = (len(valid) / s.minibatch_size / valid.sum()).expand_as(value)
+        weight = (len(valid) / s.minibatch_size / self.ranks.mean_(valid.sum().float())).expand_as(value)
         columns = log_prob, (advantage - mean) / (variance.sqrt() + 1e-8), controller.returns(target), weight
         self.lessons.copy_(torch.where(valid[:, None], torch.stack(columns, 1), 0))
 
@@ -293,7 +291,7 @@ class PPOAgent(Agent):
         return Step(obs, example_of(spec.action_space), torch.zeros(()), obs, flag, flag, flag, None, acted)
 
 
-def _moments(x: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-    count = valid.sum()
-    mean = torch.where(valid, x, 0).sum() / count
-    return mean, torch.where(valid, x - mean, 0).square().sum() / count
+def _moments(x: Tensor, valid: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
+    total, count = ranks.sum_(torch.stack([torch.where(valid, x, 0).sum(), valid.sum()]))
+    mean = total / count
+    return mean, ranks.sum_(torch.where(valid, x - mean, 0).square().sum()) / count

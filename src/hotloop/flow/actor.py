@@ -57,7 +57,7 @@ class FlowMapActor(Module):
 
     @reduced_precision
     def derivative(self, obs: Tensor, x: Tensor, r: Tensor, t: Tensor, dx: Tensor | None) -> tuple[Tensor, Tensor]:
-        """See the function `derivative`. Carrying the tangent by hand takes a third of `torch.func.jvp`'s operations."""
+        """See the function `derivative`. Carrying the tangent by hand is quicker than `torch.func.jvp`."""
         pulse = self._embedding_slope(t if dx is None else r)
         still = torch.zeros_like(pulse)
         moving = (torch.zeros_like(x), still, pulse) if dx is None else (dx, pulse, still)

@@ -6,7 +6,6 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from hotloop.errors import SettingError
 from hotloop.flow import estimators
 from hotloop.flow.particles import Particles, pick, warn_of_collapse
 from hotloop.flow.search import Search, draw
@@ -16,6 +15,7 @@ from hotloop.values import LogSumExpGrad, effective_sample_size, log_mean_exp, s
 PROBES = 64  # the actions whose rewards set an automatic temperature
 
 
+@check.suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class Guided(Search):
     """Euler steps along the flow's velocity plus the value's gradient. The reward must be differentiable.
@@ -39,8 +39,7 @@ class Guided(Search):
         check.require_count(2, steps=self.steps)
         check.require_count(1, inner_steps=self.inner_steps, particles=self.particles, **check.given(group=self.group))
         estimators.require_noise_ratio(self.noise_ratio)
-        if self.estimator not in ("weighted", "glass"):
-            raise SettingError(f"estimator must be 'weighted' or 'glass', not {self.estimator!r}.")
+        check.require_choice(("weighted", "glass"), estimator=self.estimator)
 
     def choose(self, particles: Particles) -> Tensor:
         particles = particles.at_temperature(self.temperature, PROBES)
@@ -65,6 +64,7 @@ class Guided(Search):
         return estimators.weighted_estimate(particles, x, t, groups, self.noise_ratio)
 
 
+@check.suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class SMC(Search):
     """Sequential Monte Carlo: particles move at random, and are resampled by how much their value rose.

@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from hotloop.errors import SettingError
 from hotloop.flow.particles import Particles, Reward, differentiating, gradient, pick, spread, warn_of_collapse
 from hotloop.runtime import settings as check
 from hotloop.trees import Tree
@@ -18,6 +17,7 @@ class Search(ABC):
     """Give one to `policy.with_options(search=...)`, or call it with your own actor and reward."""
 
     needs_diagonal: ClassVar[bool] = False  # whether it relies on a velocity field that agrees with the jumps
+    pessimistic: ClassVar[bool] = False  # whether a policy scores by its lowest critic, even offline
 
     @torch.no_grad()
     def __call__(
@@ -42,6 +42,7 @@ class Search(ABC):
         """One particle for each state."""
 
 
+@check.suggesting_names
 @dataclass(frozen=True)
 class BestOfN(Search):
     """The best of `n` actions, each made in `steps` jumps. With n = 1 no reward is needed."""
@@ -58,6 +59,7 @@ class BestOfN(Search):
         return actions if self.n == 1 else _best(particles, actions, 1)
 
 
+@check.suggesting_names
 @dataclass(frozen=True)
 class Softmax(Search):
     """One of `n` actions, drawn in proportion to exp(reward / temperature).
@@ -81,6 +83,7 @@ class Softmax(Search):
         return draw(particles, actions, logits)
 
 
+@check.suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class BeamSearch(Search):
     """Q-guided beam search. Each round renoises every member into `branches`, keeps the best, and moves them uphill.
@@ -95,12 +98,13 @@ class BeamSearch(Search):
     step: float = 0.3
     completion: Literal["jump", "denoiser"] = "jump"
 
+    pessimistic: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         check.require_count(1, beam=self.beam, branches=self.branches)
         check.require_count(0, rounds=self.rounds)
         check.require_number(0, signal_to_noise=self.signal_to_noise, step=self.step)
-        if self.completion not in ("jump", "denoiser"):
-            raise SettingError(f"completion must be 'jump' or 'denoiser', not {self.completion!r}.")
+        check.require_choice(("jump", "denoiser"), completion=self.completion)
 
     def choose(self, particles: Particles) -> Tensor:
         time, beam = self.signal_to_noise / (1 + self.signal_to_noise), particles.sample(self.beam)

@@ -6,6 +6,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from hotloop.nets.convnet import scale_pixels
+from hotloop.runtime.ranks import current_ranks
 from hotloop.spaces.structure import is_image, space_tree
 from hotloop.trees import Tree, tree_leaves, tree_map
 
@@ -23,7 +24,7 @@ class RunningMoments(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], eps: float, clip: float | None = None) -> None:
         super().__init__()
-        self.eps, self.clip = eps, clip
+        self.eps, self.clip, self.ranks = eps, clip, current_ranks()
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
@@ -38,17 +39,20 @@ class RunningMoments(nn.Module):
         return torch.addcmul(self.shift, standard, self.scale)
 
     def update(self, rows: Tensor, valid: Tensor) -> None:
-        """Take in the rows that are valid and finite."""
+        """Take in the rows that are valid and finite, from every rank."""
         size = max(1, _VALUES_AT_ONCE // self.mean.numel())
+        sums = self.mean.new_zeros(3, *self.mean.shape)
         for part, wanted in zip(rows.split(size), valid.split(size), strict=True):
             x = scale_pixels(part).double()
             used = (wanted & x.reshape(len(x), -1).isfinite().all(1)).view(-1, *[1] * self.mean.dim())
-            added = used.sum()
-            count = (self.count + added).clamp(min=1)
             offsets = torch.where(used, x - self.mean, 0)
-            move = offsets.sum(0) / count
-            variance = (self.variance * self.count + offsets.square().sum(0)) / count - move.square()
-            self.assign(self.mean + move, torch.where(added > 0, variance, self.variance), self.count + added)
+            sums = sums + torch.stack([used.sum().expand_as(self.mean), offsets.sum(0), offsets.square().sum(0)])
+        counts, total, squares = self.ranks.sum_(sums)
+        added = counts.flatten()[0]
+        count = (self.count + added).clamp(min=1)
+        move = total / count
+        variance = (self.variance * self.count + squares) / count - move.square()
+        self.assign(self.mean + move, torch.where(added > 0, variance, self.variance), self.count + added)
 
     def assign(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
         self.count.copy_(count)

@@ -97,6 +97,18 @@ class ChunkReplay(Resident):
         if self.online is not None:
             self.online.interrupt()
 
+    def contents(self) -> tuple[Tree, Tensor | None, Tensor]:
+        """Each slot's observation and reward, and whether it is live: the dataset's, or without one, the ring's."""
+        if self.dataset is not None:
+            return self.dataset.obs, self.dataset.reward, self.dataset.live
+        assert self.online is not None
+        lanes = self.online.lanes
+        return (
+            tree_map(lambda x: x[: len(lanes.flags)], self.online.fields.tree["obs"]),
+            lanes.rewards,
+            lanes.flags != 0,
+        )
+
     def draw_offline(self, batch_size: int) -> Chunks:
         assert self.dataset is not None
         rows = torch.randint(len(self.starts), (batch_size,), device=self.device, generator=self.rng.generator)

@@ -6,13 +6,12 @@ import gymnasium as gym
 import torch
 from torch import Tensor
 
-from hotloop.errors import NonFiniteError
 from hotloop.kernels.layout import MAX_AGE, TERMINAL, Ending, Lanes, tree_bytes
 from hotloop.replay.budget import fit_capacity, row_bytes
 from hotloop.replay.fields import checked_rows
 from hotloop.replay.priorities import Priorities
 from hotloop.runtime.devices import DeviceLike, resolve_device
-from hotloop.runtime.faults import Fault
+from hotloop.runtime.faults import reward_fault
 from hotloop.runtime.settings import require_count, require_number
 from hotloop.runtime.state import Buffers
 from hotloop.spaces.structure import category_counts, example_of
@@ -97,12 +96,7 @@ class TransitionReplay(Priorities):
         self.lanes = Lanes.zeros(num_envs, length_for(capacity), device)
         for name in ("heads", "rewards", "flags", "ages"):
             self.register_buffer(name, getattr(self.lanes, name))
-        self.bad_reward = Fault(
-            NonFiniteError,
-            "{count} reward(s) were NaN or infinite. Those steps were left out of the replay. "
-            "Fix the environment's reward, or replace such values in a wrapper.",
-            device,
-        )
+        self.bad_reward = reward_fault(device)
 
         flag = torch.zeros((), dtype=torch.bool)
         self._example = row | {"reward": torch.zeros((), dtype=torch.float32), "next_obs": row["obs"]}

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from hotloop.errors import DeviceError, NonFiniteError, SettingError
 from hotloop.runtime.faults import Fault
-from hotloop.runtime.guard import opaque
+from hotloop.runtime.guard import being_compiled, opaque
+from hotloop.runtime.ranks import current_ranks
 from hotloop.runtime.settings import given, require_number, require_positive
 from hotloop.runtime.state import Resident
 
@@ -23,7 +24,7 @@ class Adam(Resident):
     """A capturable Adam. Move the network to its device first: the parameters become views of one tensor.
 
     `lr` is a tensor, so `optimizer.lr.fill_(x)` also reaches a captured step. A step whose gradient is
-    not finite changes nothing, and `check()` reports it.
+    not finite changes nothing, and `check()` reports it. In a trainer on several ranks, it averages their gradients.
     """
 
     lr: Tensor
@@ -44,7 +45,7 @@ class Adam(Resident):
         require_number(0, lr=lr)
         require_number(0, 1 - 1e-9, beta1=betas[0], beta2=betas[1])
         require_positive(eps=eps, **given(max_grad_norm=max_grad_norm))
-        self.betas, self.eps, self.max_grad_norm = betas, eps, max_grad_norm
+        self.betas, self.eps, self.max_grad_norm, self.ranks = betas, eps, max_grad_norm, current_ranks()
         # Odd sizes go last, so that the matrices stay aligned for the fast product kernels.
         trained = dict.fromkeys(p for p in parameters if p.requires_grad)
         self.trained = sorted(trained, key=lambda p: p.numel() % _ALIGNMENT != 0)
@@ -98,9 +99,9 @@ class Adam(Resident):
             raise DeviceError(
                 "The parameters were moved, or given to another optimiser, after this Adam was built. Build it last."
             )
-        flat = self._flatten(gradients, out=self._gradient)
+        flat = self.ranks.mean_(self._flatten(gradients, out=self._gradient))
         norm = torch.linalg.vector_norm(flat) if flat.is_cuda else flat.dot(flat).sqrt_()  # each the faster there
-        judge = _judge_on_host if flat.is_cpu else _judge_on_device
+        judge = _judge_on_host if flat.is_cpu and not being_compiled() else _judge_on_device
         failed, divisor = judge(norm, self.max_grad_norm, self.steps, self.skipped.count)
         weights, gradient, mean, square = self._pieces
         torch._fused_adam_(

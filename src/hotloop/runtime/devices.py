@@ -1,5 +1,6 @@
 """Choosing a device, and asking how much memory it has."""
 
+import os
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,7 +13,7 @@ DeviceLike: TypeAlias = str | torch.device
 
 
 def resolve_device(device: DeviceLike = "auto") -> torch.device:
-    """`"auto"` prefers CUDA. Any other device must be present."""
+    """`"auto"` prefers CUDA. Any other device must be present. Under `torchrun`, each rank takes its own GPU."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -21,6 +22,8 @@ def resolve_device(device: DeviceLike = "auto") -> torch.device:
         raise DeviceError(f"{device!r} is not a device. Use 'auto', 'cpu', 'cuda' or 'cuda:1'.") from None
     if chosen.type in ("cpu", "meta"):
         return torch.device(chosen.type)
+    if chosen.index is None and "LOCAL_RANK" in os.environ:
+        chosen = torch.device(chosen.type, int(os.environ["LOCAL_RANK"]))
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if accelerator and accelerator.type == chosen.type else 0
     if (chosen.index or 0) >= count:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from hotloop.errors import HotloopError
+from hotloop.errors import HotloopError, NonFiniteError
 from hotloop.runtime.guard import inside_graph
 from hotloop.runtime.state import Resident
 
@@ -35,6 +35,15 @@ class Fault(Resident):
             self.check()
         if self._mirror is not None and not inside_graph():
             self._mirror.copy_(self.count, non_blocking=True)
+
+
+def reward_fault(device: torch.device) -> Fault:
+    return Fault(
+        NonFiniteError,
+        "{count} reward(s) were NaN or infinite. Those steps were left out of learning. "
+        "Fix the environment's reward, or replace such values in a wrapper.",
+        device,
+    )
 
 
 def check_faults(*modules: nn.Module) -> None:

@@ -34,6 +34,10 @@ def guarded() -> bool:
     return _active.get() is not None
 
 
+def being_compiled() -> bool:
+    return (guard := _active.get()) is not None and guard.fuses
+
+
 def inside_graph() -> bool:
     """Whether the running code is being warmed up or captured, and so must not read a tensor."""
     return guarded() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
@@ -55,6 +59,8 @@ def opaque(kernel: Callable[P, R]) -> Callable[P, R]:
 
 class Guard(TorchDispatchMode):
     """Watches one call of the function `name`, and notes the devices, generators and parameters it uses."""
+
+    fuses, way_out = False, "capture=False"
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -79,7 +85,7 @@ class Guard(TorchDispatchMode):
     def refuse(self, operation: object, reason: str) -> NoReturn:
         raise CaptureError(
             f"{self.name} cannot be captured: {getattr(operation, '__name__', operation)} {reason}. "
-            "Keep the step on the device with fixed shapes, or run it uncaptured (capture=False)."
+            f"Keep the step on the device with fixed shapes, or run it uncaptured ({self.way_out})."
         )
 
     def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -33,7 +33,7 @@ def _wanted_rows(
 
 def _all_rows(values: Tensor, wanted: Tensor, fn: Callable[..., Tensor], inputs: tuple[Tree, ...], chunk: int) -> None:
     results = [fn(*_rows_of(inputs, slice(start, start + chunk))) for start in range(0, len(values), chunk)]
-    values.copy_(torch.where(wanted, torch.cat(results), values))
+    values.copy_(torch.where(wanted.view(-1, *[1] * (values.dim() - 1)), torch.cat(results), values))
 
 
 def _rows_of(tree: Tree, rows: Tensor | slice) -> Tree:

@@ -1,16 +1,43 @@
 """Range checks for settings, named by keyword so that the error can name them too."""
 
+import difflib
+import functools
+import inspect
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hotloop.errors import SettingError
+from hotloop.errors import SettingError, UnknownSettingError
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 Settings = TypeVar("Settings", bound="DataclassInstance")
+Class = TypeVar("Class", bound=type)
+
+
+def unknown_name(name: str, known: Iterable[str], owner: str) -> SettingError:
+    nearest = difflib.get_close_matches(name, known := list(known), 1, 0.5)
+    initials = [other for other in known if other == "".join(word[:1] for word in name.split("_"))]  # learning_rate
+    remedy = f"Did you mean {(initials + nearest)[0]!r}?" if initials + nearest else f"It has {', '.join(known)}."
+    return UnknownSettingError(f"{owner} has no setting {name!r}. {remedy}")
+
+
+def suggesting_names(cls: Class) -> Class:
+    """Make a class answer a misspelt keyword with the nearest right one."""
+    build = cls.__init__  # type: ignore[misc]
+    known = list(inspect.signature(build).parameters)[1:]
+
+    @functools.wraps(build)
+    def checked(self: Any, *args: Any, **settings: Any) -> None:
+        for name in settings.keys() - known:
+            raise unknown_name(name, known, type(self).__name__)
+        build(self, *args, **settings)
+
+    cls.__init__ = checked  # type: ignore[misc]
+    return cls
 
 
 def require_count(least: int, most: float = math.inf, /, **settings: object) -> None:
@@ -35,6 +62,12 @@ def require_flag(**settings: object) -> None:
     for name, value in settings.items():
         if value not in (True, False):
             raise SettingError(f"{name} must be True or False, not {value!r}.")
+
+
+def require_choice(choices: tuple[str, ...], /, **settings: object) -> None:
+    for name, value in settings.items():
+        if value not in choices:
+            raise SettingError(f"{name} must be one of {choices}, not {value!r}.")
 
 
 def require_widths(**settings: object) -> None:

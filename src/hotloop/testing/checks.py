@@ -17,6 +17,7 @@ from hotloop.runtime.seeds import seeded
 from hotloop.testing.recorded import Recorded
 from hotloop.training import Trainer
 from hotloop.training.collector import Collector
+from hotloop.training.engine import Mode
 from hotloop.trees import Tree, tree_items, tree_map
 
 
@@ -77,13 +78,13 @@ def check_meta(algorithm: Algorithm, env: EnvLike, steps: int) -> None:
     """Finds stray CPU tensors, by running everything once on the meta device."""
     meta = torch.device("meta")
     with _trainer(algorithm, env, steps, False) as trainer:
-        action = trainer.collector.decide()[1]
-        still = _StillEnv(tree_map(lambda x: x.to(meta), trainer.env.step(action)))
+        collector: Any = trainer.engine.collector
+        still = _StillEnv(tree_map(lambda x: x.to(meta), collector.env.step(collector.decide()[1])))
     task, start = trainer.policy.task, still.reset(0)
     with seeded(0):
         agent = algorithm.build(task.spec(), Run(meta, still.num_envs, 0)).eval()
     agent.anneal(Clock(0, 0, steps))
-    Collector(still, agent, task, start, 0, meta, _OnMeta).step()
+    Collector(still, agent, task, start, 0, meta, Mode(_OnMeta)).step()
     clocks = (Clock(now, now + still.num_envs, steps) for now in range(0, steps, still.num_envs))
     for work in dict.fromkeys(work for clock in clocks for work in agent.due(clock)):
         _OnMeta(work)()

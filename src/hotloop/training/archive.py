@@ -4,11 +4,13 @@ A save writes its files under new names and then replaces the manifest, which is
 """
 
 import json
+import math
 import os
 import re
 import secrets
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,7 +18,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hotloop.errors import CheckpointError
+from hotloop.errors import CheckpointError, HotloopError, HotloopWarning
+from hotloop.runtime.ranks import ALONE, Ranks
 from hotloop.runtime.state import EXTRA_STATE, require_same_layout
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -26,29 +29,54 @@ FORMAT = "hotloop"
 VERSION = 1
 PART_BYTES = 64 * 2**20  # tensors pass through memory in parts of this size, so a replay is never held twice
 MAX_MANIFEST_BYTES = 256 * 2**20
+MAX_COUNT = 2**62
+MAX_LOOSE_BYTES = 2**32  # of the tensors that no module gives the shape of, such as an environment's state
 _OWN_FILE = re.compile(r"[a-z0-9]+-[0-9a-f]{16}-\d+\.(safetensors|json)")
 
 
-def write_archive(path: PathLike, record: dict[str, Any], groups: Mapping[str, Mapping[str, Tensor]]) -> None:
-    """Replace the archive at `path`. If this fails or is killed, the old one stays whole."""
-    folder, stamp = Path(path), secrets.token_hex(8)
-    draft = folder / f"manifest-{stamp}-0.json"
-    try:
+def write_archive(
+    path: PathLike, record: dict[str, Any], groups: Mapping[str, Mapping[str, Tensor]], ranks: Ranks = ALONE
+) -> None:
+    """Replace the archive at `path`. If this fails or is killed, the old one stays whole.
+
+    Each rank writes its own groups, and the first then writes its `record`.
+    """
+    folder, stamp = Path(path), ranks.gather(secrets.token_hex(8))[0]
+
+    def write_groups() -> dict[str, Any]:
         folder.mkdir(parents=True, exist_ok=True)
-        stored = {name: _write_group(folder, f"{name}-{stamp}", tensors) for name, tensors in groups.items()}
-        content = json.loads(json.dumps({**record, "groups": stored}, default=_plain_number))
-        manifest = {"format": FORMAT, "version": VERSION, "crc32": _checksum(content), **content}
-        _write_file(draft, json.dumps(manifest, indent=1).encode())
+        return {name: _write_group(folder, f"{name}-{stamp}", tensors) for name, tensors in groups.items()}
+
+    def on_every_rank(write: Callable[[], Any]) -> list[Any]:
+        try:
+            result = write()
+        except OSError as error:
+            result = str(error)
+        results = ranks.gather(result)
+        if problems := [result for result in results if isinstance(result, str)]:
+            _remove_own_files(folder, lambda name: stamp in name)
+            raise CheckpointError(
+                f"Cannot save to {folder}: {problems[0]}. What was saved there before is intact; free some space or "
+                "choose another folder."
+            )
+        return results
+
+    stored = {name: group for part in on_every_rank(write_groups) for name, group in part.items()}
+    on_every_rank(lambda: None if ranks.index else _write_manifest(folder, stamp, record | {"groups": stored}))
+    if ranks.index == 0:
         _sync_folder(folder)
-        draft.replace(folder / MANIFEST)
-    except OSError as error:
-        _remove_own_files(folder, lambda name: stamp in name)
-        raise CheckpointError(
-            f"Cannot save to {folder}: {error}. What was saved there before is intact; free some space or "
-            "choose another folder."
-        ) from error
+        _remove_own_files(folder, lambda name: stamp not in name)
+
+
+def _write_manifest(folder: Path, stamp: str, record: dict[str, Any]) -> None:
+    if not all((folder / file).exists() for group in record["groups"].values() for file in group["files"]):
+        raise OSError("the ranks do not all see the same folder")
+    content = json.loads(json.dumps(record, default=_plain_number))
+    manifest = {"format": FORMAT, "version": VERSION, "crc32": _checksum(content), **content}
+    draft = folder / f"manifest-{stamp}-0.json"
+    _write_file(draft, json.dumps(manifest, indent=1).encode())
     _sync_folder(folder)
-    _remove_own_files(folder, lambda name: stamp not in name)
+    draft.replace(folder / MANIFEST)
 
 
 class Archive:
@@ -80,15 +108,43 @@ class Archive:
     def damaged(self, how: str) -> CheckpointError:
         return CheckpointError(f"{self.folder} is damaged: {how}. Use another copy, or an earlier save.")
 
+    @contextmanager
+    def interpreting(self) -> Iterator[None]:
+        """A manifest that matches its checksum may still have been edited, and hold anything."""
+        try:
+            yield
+        except (HotloopError, HotloopWarning):
+            raise
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            ArithmeticError,
+            AssertionError,
+            RuntimeError,
+        ) as error:
+            raise self.damaged(f"{MANIFEST} holds something unexpected ({error!r})") from error
+
+    def counts(self, values: Iterable[Any]) -> list[int]:
+        counts = list(values)
+        if not all(type(count) is int and 0 <= count < MAX_COUNT for count in counts):
+            raise self.damaged(f"{MANIFEST} has {counts!r} where whole numbers belong")
+        return counts
+
+    def names(self, group: str) -> dict[str, Any]:
+        return self.record["groups"][group]["tensors"]
+
     def read(self, group: str, into: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """A group's tensors. Those in `into`, a module's `state_dict()`, are filled in place."""
         stored = self.record["groups"][group]
         if into is not None:
             require_same_layout(into, {name: entry["shape"] for name, entry in stored["tensors"].items()})
         tensors = {name: tensor.zero_() for name, tensor in (into or {}).items() if not name.endswith(EXTRA_STATE)}
-        for name, entry in stored["tensors"].items():
-            if name not in tensors:
-                tensors[name] = torch.zeros(entry["shape"], dtype=vars(torch)[entry["dtype"]])
+        loose = {n: (x["shape"], vars(torch)[x["dtype"]]) for n, x in stored["tensors"].items() if n not in tensors}
+        if sum(math.prod(self.counts(shape)) * dtype.itemsize for shape, dtype in loose.values()) > MAX_LOOSE_BYTES:
+            raise self.damaged(f"its {group} declares more than the limit of {MAX_LOOSE_BYTES:,} bytes")
+        tensors |= {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in loose.items()}
         for file, checksum in stored["files"].items():
             for key, piece in self._read_file(file, checksum).items():
                 name, _, start = key.rpartition("@")
@@ -153,7 +209,7 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _remove_own_files(folder: Path, unwanted: Any) -> None:
+def _remove_own_files(folder: Path, unwanted: Callable[[str], bool]) -> None:
     for file in folder.glob("*-*-*.*"):
         if _OWN_FILE.fullmatch(file.name) and unwanted(file.name):
             file.unlink(missing_ok=True)

@@ -1,9 +1,12 @@
-"""One step of every environment: act, step, observe. Acting and observing are each one graph."""
+"""One step of every environment: act, step, observe. Acting and observing are each one graph.
+
+With an environment that can be captured too, the whole step is one graph, and so is a whole round of steps.
+"""
 
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -19,6 +22,9 @@ from hotloop.training.episodes import EpisodeTally
 from hotloop.training.records import Task
 from hotloop.trees import Tree, tree_copy, tree_map
 
+if TYPE_CHECKING:
+    from hotloop.training.engine import Mode
+
 
 class Collector(Resident):
     """Holds what the agent will act on next, in training units."""
@@ -31,7 +37,7 @@ class Collector(Resident):
         start: tuple[Tree, Tensor | None],
         seed: int,
         device: torch.device,
-        capture: Callable[..., Any],
+        mode: "Mode",
     ) -> None:
         super().__init__()
         self.env = env
@@ -52,15 +58,37 @@ class Collector(Resident):
         # A host environment refuses such a step itself, before its simulator is sent an illegal action.
         checks_masks = task.masked and self._host is None
         self._mask_parts: list[int] = category_counts(task.action_space).tolist() if checks_masks else []
-        self._captured_decide = capture(self.decide)
-        self._captured_observe = capture(self.observe, fixed_inputs=env.reuses_outcome)
+        self.captured_decide = mode.captured(mode.fused(self.decide))
+        self.captured_observe = mode.captured(mode.fused(self.observe, env.reuses_outcome), env.reuses_outcome)
+        self.round: Callable[[], None] | None = None
+        if env.capturable:
+            self._round_steps, self._fused_step = agent.round_steps, mode.fused(self._step_on_device)
+            self._captured_step = mode.captured(self._fused_step)
+            self.round = self._captured_step if agent.round_steps == 1 else mode.captured(self._round_on_device)
 
-    def step(self) -> None:
-        decision, action = self._captured_decide()
+    def step(self, meanwhile: Callable[[], None] | None = None) -> None:
+        """`meanwhile` runs while the simulators do."""
+        if self.round is not None:
+            return self._captured_step()
+        decision, action = self.captured_decide()
         self.env.send(action)
-        self._captured_observe(decision, self.env.collect())
+        try:
+            if meanwhile is not None:
+                meanwhile()
+        finally:
+            outcome = self.env.collect()  # a simulator cannot be reset while a step is pending
+        self.captured_observe(decision, outcome)
         if self._host is not None:
             self.tally.add(self._host)
+
+    def _step_on_device(self) -> None:
+        decision, action = self.decide()
+        with torch._C._InferenceMode(True):
+            self.observe(decision, self.env.step(action))
+
+    def _round_on_device(self) -> None:
+        for _ in range(self._round_steps):
+            self._fused_step()
 
     def decide(self) -> tuple[Decision, Tree]:
         with torch._C._InferenceMode(True):  # the public wrapper takes longer than an operation

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hotloop.envs import Outcome
 from hotloop.runtime.state import Resident
+from hotloop.training.metrics import Totals
 
 
 class EpisodeTally(Resident):
@@ -39,12 +40,12 @@ class EpisodeTally(Resident):
     def drop_running(self) -> None:
         self._so_far[:] = self._finished
 
-    def drain(self, with_success: bool) -> dict[str, float]:
-        """Means over the episodes that have finished since the last call."""
+    def drain(self, with_success: bool) -> Totals:
+        """Of the episodes that have finished since the last call."""
         rewards, steps, episodes, successes = self.table[2:].sum(1).tolist()
         self.table[:2].sub_(self.table[2:4]).nan_to_num_(0, 0, 0)
         self.table[2:].zero_()
-        totals = {"episode_return": rewards, "episode_length": steps}
-        if with_success:
-            totals["success_rate"] = successes
-        return {"episodes": episodes} | {name: total / episodes for name, total in totals.items() if episodes}
+        sums = {"episode_return": rewards, "episode_length": steps} | (
+            {"success_rate": successes} if with_success else {}
+        )
+        return {name: [total, episodes] for name, total in sums.items()}

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 import zlib
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from hotloop.errors import CheckpointError
 from hotloop.training.archive import PathLike
 
 METRICS_FILE = "metrics.jsonl"
+Totals = dict[str, list[float]]  # a sum and a count, by name
 
 
 class Meter:
@@ -36,14 +38,17 @@ class Meter:
                 self.names, self.sums = list(metrics), torch.zeros_like(values, dtype=torch.float64)
             self.sums.add_(values)
 
-    def drain(self, totals: dict[str, list[float]]) -> None:
-        """Move the sums into `totals`, which holds [sum, count] by name."""
+    def drain(self, totals: Totals) -> None:
         if self.sums is not None and self.calls:
-            for name, value in zip(self.names, self.sums.tolist(), strict=True):
-                total, count = totals.get(name, (0.0, 0))
-                totals[name] = [total + value, count + self.calls]
+            add_totals(totals, {name: [x, self.calls] for name, x in zip(self.names, self.sums.tolist(), strict=True)})
             self.sums.zero_()
         self.calls = 0
+
+
+def add_totals(totals: Totals, more: Totals) -> None:
+    for name, (total, count) in more.items():
+        before = totals.get(name, [0.0, 0])
+        totals[name] = [before[0] + total, before[1] + count]
 
 
 class MetricsFile:
@@ -54,34 +59,37 @@ class MetricsFile:
         self.size = self.checksum = 0
 
     def prepare(self) -> None:
-        """Make the file hold this run's rows alone."""
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            if self.path.exists() and self.path.stat().st_size > self.size:
-                names = (self.path.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
-                ours = self._first_bytes(self.size)
-                self.path.rename(next(name for name in names if not name.exists()))
-                self.path.write_bytes(ours)
-            self.path.touch()
-        except OSError as error:
-            raise CheckpointError(f"Cannot write {self.path}: {error.strerror}. Choose another run_dir.") from None
+        """Make the file hold this run's rows alone. A kill at any moment loses none of them."""
+        self.path.touch()
+        if self.path.stat().st_size > self.size:
+            names = (self.path.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
+            shutil.copyfile(self.path, next(name for name in names if not name.exists()))
+            os.truncate(self.path, self.size)
 
     def write(self, row: dict[str, float]) -> None:
         line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
         data = line.encode() + b"\n"
-        with self.path.open("ab") as file:
-            file.write(data)
+        try:
+            with self.path.open("ab") as file:
+                file.write(data)
+        except OSError as error:
+            raise CheckpointError(f"Cannot write {self.path}: {error.strerror}. Free some space, and resume.") from None
         self.size, self.checksum = self.size + len(data), zlib.crc32(data, self.checksum)
 
     def record(self, checkpoint: PathLike) -> dict[str, Any]:
-        return {"run_dir": os.path.relpath(self.path.parent, checkpoint), "bytes": self.size, "crc32": self.checksum}
+        """How far the file has got, once that much is safely on the disk."""
+        if self.size and self.path.exists():
+            with self.path.open("ab") as file:
+                os.fsync(file.fileno())
+        run_dir = os.path.relpath(self.path.parent, Path(checkpoint).resolve())
+        return {"run_dir": run_dir, "bytes": self.size, "crc32": self.checksum}
 
     def continue_from(self, record: dict[str, Any]) -> bool:
         """Take up the rows that a checkpoint counted, if this file begins with them."""
         found = self.path.is_file() and zlib.crc32(self._first_bytes(record["bytes"])) == record["crc32"]
         if found:
             self.size, self.checksum = record["bytes"], record["crc32"]
-        return found and self.size > 0
+        return found and (self.size > 0 or record["run_dir"] == os.pardir)
 
     def _first_bytes(self, count: int) -> bytes:
         with self.path.open("rb") as file:

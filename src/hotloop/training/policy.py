@@ -10,9 +10,14 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor
 
 from hotloop.contract import Algorithm, Controller
+from hotloop.envs.base import rows_without_legal_action
 from hotloop.errors import CheckpointError, SpaceError
+from hotloop.flow.particles import Reward
+from hotloop.flow.search import Search
 from hotloop.runtime.devices import DeviceLike, resolve_device
+from hotloop.runtime.ranks import is_other_rank
 from hotloop.runtime.seeds import Rng, seeded
+from hotloop.runtime.settings import given
 from hotloop.spaces.structure import category_counts, checked_arrays, flat_mask, space_tree
 from hotloop.training.archive import MANIFEST, Archive, PathLike, write_archive
 from hotloop.training.records import Task, algorithm_from_record, algorithm_record
@@ -37,14 +42,28 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
-        """Forget the episode so far: recurrent state and stacked frames."""
+        """Forget the episode so far: recurrent state, stacked frames and pending actions."""
         self._carry: Tree = None
 
-    def with_options(self, *, deterministic: bool | None = None, seed: int | None = None) -> "Policy":
-        """A policy on the same weights, with a memory and random numbers of its own."""
+    def with_options(
+        self,
+        *,
+        deterministic: bool | None = None,
+        search: Search | None = None,
+        execute: int | None = None,
+        reward: Reward | None = None,
+        seed: int | None = None,
+    ) -> "Policy":
+        """A policy on the same weights, with a memory and random numbers of its own.
+
+        A flow policy also takes a `search`, how many actions of each chunk to `execute`, and a
+        `reward(obs, action)` to search by instead of its critics.
+        """
         other = copy.copy(self)
         other.deterministic = self.deterministic if deterministic is None else deterministic
         other._generator = Rng(self._generator.initial_seed() if seed is None else seed, self.device).generator
+        if options := given(search=search, execute=execute, reward=reward and self._in_training_units(reward)):
+            other.controller = self.controller.with_options(**options)
         other.reset()
         return other
 
@@ -78,13 +97,22 @@ class Policy:
         return self._actions.decode(action)
 
     def save(self, path: PathLike) -> None:
-        """Write the policy alone, without replay or optimiser, to the folder `path`."""
+        """Write the policy alone, without replay or optimiser, to the folder `path`. Only rank 0 writes."""
+        if is_other_rank():
+            return
         if Path(path, MANIFEST).exists() and "trainer" in Archive(path).record:
             raise CheckpointError(f"{path} holds a whole checkpoint, which this would destroy. Choose another folder.")
         write_archive(path, self.record(), {"policy": self.controller.state_dict()})
 
     def record(self) -> dict[str, Any]:
         return {"algorithm": algorithm_record(self.algorithm, self.task.spec()), "task": self.task.record()}
+
+    def _in_training_units(self, reward: Reward) -> Reward:
+        def converted(obs: Tree, chunks: Tensor) -> Tensor:
+            steps = self._actions.decode(chunks.reshape(-1, *self._actions.space.shape or ()))
+            return reward(obs, steps if len(steps) == len(chunks) else steps.unflatten(0, (len(chunks), -1)))
+
+        return converted
 
     def _memory(self, rows: int, first: Tensor | None) -> tuple[Tree, Tensor]:
         if self._carry is None:
@@ -108,7 +136,7 @@ class Policy:
             raise SpaceError(
                 f"legal has shape {masks.shape}. Give {counts.sum()} flags for each of {rows or 1} row(s)."
             )
-        stuck = ~np.logical_or.reduceat(masks, np.cumsum(counts) - counts, axis=1).all(1)
+        stuck = rows_without_legal_action(masks, counts)
         if stuck.any():
             raise SpaceError(f"Row {stuck.argmax()} has no legal action. Do not ask for an action there.")
         return torch.from_numpy(masks).to(self.device)
@@ -124,7 +152,10 @@ def new_policy(algorithm: Algorithm, task: Task, device: DeviceLike) -> Policy:
 def load_policy(path: PathLike, *, algorithm: Algorithm | None = None, device: DeviceLike = "auto") -> Policy:
     """The policy in a folder that `Trainer.save` or `Policy.save` wrote. The replay is not read."""
     archive = Archive(path)
-    task = Task.from_record(archive.record["task"])
-    policy = new_policy(algorithm or algorithm_from_record(archive.record["algorithm"]), task, device)
-    policy.controller.load_state_dict(archive.read("policy", into=policy.controller.state_dict()))
+    with archive.interpreting():
+        task = Task.from_record(archive.record["task"])
+        algorithm = algorithm or algorithm_from_record(archive.record["algorithm"])
+    policy = new_policy(algorithm, task, device)
+    with archive.interpreting():
+        policy.controller.load_state_dict(archive.read("policy", into=policy.controller.state_dict()))
     return policy

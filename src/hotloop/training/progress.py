@@ -6,7 +6,16 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-_SHOWN = {"episode_return": "return {:.1f}", "success_rate": "success {:.0%}", "steps_per_second": "{:,.0f} steps/s"}
+from hotloop.training.phase import Phase
+
+_SHOWN = {
+    "episode_return": "return {:.1f}",
+    "success_rate": "success {:.0%}",
+    "eval_return": "evaluation {:.1f}",
+    "diagonal_loss": "flow loss {:.3f}",
+    "steps_per_second": "{:,.0f} steps/s",
+    "updates_per_second": "{:,.0f} updates/s",
+}
 
 
 def say(message: str) -> None:
@@ -14,14 +23,14 @@ def say(message: str) -> None:
 
 
 class ProgressBar:
-    def __init__(self, steps: int, end: int, enabled: bool) -> None:
+    def __init__(self, phase: Phase, end: int, enabled: bool) -> None:
         console = Console(stderr=True)
         self.enabled, self.live = enabled, enabled and (console.is_interactive or console.is_jupyter)
         columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
         # No refresh thread: it would compete with the training loop for the interpreter.
         self.bar = Progress(*columns, console=console, auto_refresh=False, disable=not self.live)
-        self.task = self.bar.add_task("", total=end, completed=steps)
-        self.steps, self.end = steps, end
+        self.task = self.bar.add_task("", total=end, completed=phase.done)
+        self.phase, self.end = phase, end
         self.latest: dict[str, float] = {}
         self.interval = 0.1 if self.live else 10.0
         self.next_time = time.monotonic() + self.interval
@@ -35,8 +44,7 @@ class ProgressBar:
         if self.live:
             self.bar.stop()
 
-    def advance_to(self, steps: int) -> None:
-        self.steps = steps
+    def advance(self) -> None:
         if self.enabled and time.monotonic() > self.next_time:
             self._show()
 
@@ -44,6 +52,6 @@ class ProgressBar:
         self.next_time = time.monotonic() + self.interval
         figures = "  ".join(text.format(self.latest[name]) for name, text in _SHOWN.items() if name in self.latest)
         if self.live:
-            self.bar.update(self.task, completed=self.steps, description=figures, refresh=True)
+            self.bar.update(self.task, completed=self.phase.done, description=figures, refresh=True)
         elif self.enabled:
-            say(f"{self.steps:,}/{self.end:,} steps  {figures}")
+            say(f"{self.phase.done:,}/{self.end:,} {self.phase.unit}  {figures}")

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotloop.agents import DQN, PPO
+from hotloop.agents import DQN, FMQ, MPC, PPO
 from hotloop.contract import Algorithm, Spec
 from hotloop.errors import CheckpointError, SpaceError
 from hotloop.spaces import ActionCodec, ImageLayout, ObservationCodec
 from hotloop.spaces.structure import space_from_record, space_record, space_tree
 from hotloop.trees import tree_items
 
-BUILT_IN: dict[str, Any] = {"DQN": DQN, "PPO": PPO}
+BUILT_IN: dict[str, Any] = {"DQN": DQN, "PPO": PPO, "FMQ": FMQ, "MPC": MPC}
 
 
 class Task(NamedTuple):
@@ -27,6 +27,7 @@ class Task(NamedTuple):
     masked: bool = False
     image_layout: ImageLayout = "auto"
     env_id: str | None = None
+    has_rewards: bool = True
 
     def codecs(self, device: torch.device) -> tuple[ObservationCodec, ActionCodec]:
         return ObservationCodec(self.observation_space, device, self.image_layout), ActionCodec(
@@ -35,7 +36,7 @@ class Task(NamedTuple):
 
     def spec(self) -> Spec:
         observations, actions = self.codecs(torch.device("cpu"))
-        return Spec(observations.space, actions.space, self.masked)
+        return Spec(observations.space, actions.space, self.masked, self.has_rewards)
 
     def record(self) -> dict[str, Any]:
         return {k: space_record(v) if isinstance(v, gym.Space) else v for k, v in self._asdict().items()}

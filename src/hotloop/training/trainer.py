@@ -1,148 +1,176 @@
-"""The trainer steps environments, counts, logs and saves. It never asks which algorithm it runs."""
+"""The trainer counts, logs, evaluates and saves. It never asks which algorithm it runs."""
 
+import math
 import os
+import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-from hotloop.contract import Algorithm, Clock, Run, Work
-from hotloop.envs import EnvLike, make_env
-from hotloop.envs.base import check_start
+from hotloop.contract import Algorithm, Clock
+from hotloop.data import OfflineDataset
+from hotloop.envs import EnvLike
 from hotloop.envs.make import can_rebuild
-from hotloop.errors import CheckpointError, EnvError, SettingError, warn
-from hotloop.runtime import Captured, derive_seed
+from hotloop.errors import CheckpointError, EnvError, RankError, SettingError, warn
+from hotloop.runtime import Captured
+from hotloop.runtime import settings as check
 from hotloop.runtime.devices import DeviceLike, describe_device, resolve_device
-from hotloop.runtime.faults import check_faults
-from hotloop.runtime.seeds import seeded
-from hotloop.runtime.settings import given, require_count
+from hotloop.runtime.precision import Precision
+from hotloop.runtime.ranks import join_ranks
 from hotloop.spaces import ImageLayout
 from hotloop.training.archive import Archive, PathLike, write_archive
-from hotloop.training.collector import Collector
+from hotloop.training.checkpoint import engine_state, restore_engine
+from hotloop.training.engine import Engine, Mode
 from hotloop.training.evaluation import Evaluation, evaluate
-from hotloop.training.interrupts import ctrl_c_deferred
-from hotloop.training.metrics import Meter, MetricsFile
+from hotloop.training.interrupts import leave_for, signals_deferred
+from hotloop.training.phase import Phase
 from hotloop.training.policy import Policy
 from hotloop.training.progress import ProgressBar, say
-from hotloop.training.records import Task, algorithm_from_record, pack, unpack
+from hotloop.training.records import Task, algorithm_from_record
+from hotloop.training.run_folder import BEST, CHECKPOINT, RunFolder, versions
+from hotloop.training.shards import SavedShard
 
-_LOGS_PER_RUN = 100
-_SHORTEST_LOG_INTERVAL = 1000
+_KEPT_OPTIONS = (
+    *("total_steps", "pretrain_updates", "num_envs", "seed", "image_layout", "precision"),
+    *("log_every", "checkpoint_every", "eval_every", "eval_episodes"),
+)
+_ASKED_TO_STOP = 1  # beside the numbers of the signals that stop a run
+_BATCHES_BETWEEN_VOTES = 32  # how often ranks ask each other whether to stop
 
 
+@check.suggesting_names
 class Trainer:
     """Trains `algorithm` on `env`: a Gymnasium id, a factory, or a single, vector or tensor environment.
 
-    Schedules follow `total_steps`. `on_log` gets a flat dict of floats every `log_every` steps, which
-    also goes to `run_dir`/metrics.jsonl. `capture=False` runs without CUDA graphs and their guard.
+    With a `dataset`, `pretrain` comes first, and `env` may be None. docs/training.md explains each argument.
     """
 
     def __init__(
         self,
-        env: EnvLike,
+        env: EnvLike | None,
         algorithm: Algorithm,
         *,
         num_envs: int | None = None,
         total_steps: int | None = None,
+        dataset: OfflineDataset | None = None,
+        pretrain_updates: int | None = None,
         device: DeviceLike = "auto",
         seed: int = 0,
         run_dir: PathLike | None = None,
         log_every: int | None = None,
         on_log: Callable[[dict[str, float]], object] | None = None,
+        checkpoint_every: int | None = None,
+        eval_every: int | None = None,
+        eval_episodes: int = 10,
+        eval_env: EnvLike | None = None,
+        tensorboard: bool | None = None,
         capture: bool | type[Captured] = True,
+        compile: bool = False,
+        precision: Precision = "float32",
         progress: bool = True,
         image_layout: ImageLayout = "auto",
     ) -> None:
-        require_count(0, seed=seed)
-        require_count(1, **given(total_steps=total_steps, log_every=log_every))
-        if isinstance(algorithm, type) or not hasattr(algorithm, "build"):
-            raise SettingError(f"algorithm must be settings such as hl.DQN(), not {algorithm!r}.")
+        intervals = {"log_every": log_every, "checkpoint_every": checkpoint_every, "eval_every": eval_every}
+        check.require_count(0, seed=seed)
+        check.require_count(1, **check.given(total_steps=total_steps, pretrain_updates=pretrain_updates, **intervals))
+        check.require_count(1, eval_episodes=eval_episodes)
+        check.require_choice(get_args(Precision), precision=precision)
+        _require_parts(env, algorithm, dataset)
+        if checkpoint_every and run_dir is None:
+            raise SettingError("checkpoint_every saves into the run's folder. Give run_dir too.")
         self.algorithm, self.device, self.seed = algorithm, resolve_device(device), int(seed)
-        self.total_steps, self.log_every, self.on_log, self.progress = total_steps, log_every, on_log, progress
-        self.steps = self.updates = 0
-        self._graph = capture if isinstance(capture, type) else Captured if capture else None
-        self._file = None if run_dir is None else MetricsFile(run_dir)
-        self._work: dict[Work, tuple[Meter, Callable[[], None]]] = {}
-        self._totals: dict[str, list[float]] = {}
-        self._asked = self._logged = 0  # in steps
-        self._stopping = self._mid_step = self._closed = self._warned_of_end = False
+        self.log_every, self.checkpoint_every, self.eval_every = log_every, checkpoint_every, eval_every
+        self.eval_episodes, self.on_log, self.ranks = eval_episodes, on_log, join_ranks(self.device.type)
+        self.progress = progress and self.ranks.index == 0
+        self.record: dict[str, Any] = {}  # more entries for the run's run.toml
+        self._source, self._eval_env, self._best = env, eval_env, -math.inf
+        if eval_every:
+            self._second_env(None)
+        self._folder = None if run_dir is None else RunFolder(run_dir, tensorboard)
+        self._offline, self._online = Phase("updates", pretrain_updates), Phase("steps", total_steps)
+        self._stopping, self._closed = 0, False
 
-        if num_envs is None and can_rebuild(env):
-            num_envs = getattr(algorithm, "default_num_envs", 1)
-        self._source, self.env = env, make_env(env, num_envs, self.device)
-        with ExitStack() as on_failure:
-            if can_rebuild(env):
-                on_failure.callback(self.env.close)
-            start = check_start(self.env, self.env.reset(derive_seed(seed, "env", 0)))
-            env_id = os.fspath(env) if isinstance(env, str | os.PathLike) else None
-            task = Task(self.env.observation_space, self.env.action_space, start[1] is not None, image_layout, env_id)
-            with seeded(derive_seed(seed, "weights")):
-                self.agent = algorithm.build(task.spec(), Run(self.device, self.env.num_envs, self.seed)).eval()
-            self.collector = Collector(
-                self.env, self.agent, task, start, derive_seed(seed, "act"), self.device, self._capture
-            )
-            self.policy = Policy(self.agent.controller, algorithm, task, self.device)
-            on_failure.pop_all()
-        if progress:
-            name = env_id or "your environment"
-            say(f"{type(algorithm).__name__} on {self.env.num_envs} x {name}, using {describe_device(self.device)}")
+        mode = Mode(capture if isinstance(capture, type) else Captured if capture else None, compile, precision)
+        self.engine = Engine(env, num_envs, dataset, algorithm, image_layout, self.seed, self.device, self.ranks, mode)
+        self.agent, self.env = self.engine.agent, self.engine.env
+        self.policy = Policy(self.agent.controller, algorithm, self.engine.task, self.device)
+        self.ranks.require_same(self.policy.record() | self._options() | {"dataset": dataset is not None})
+        if self.progress:
+            envs = f"{self.engine.num_envs * self.ranks.count} x {self.engine.task.env_id or 'your environment'}"
+            where = describe_device(self.device) + f" in each of {self.ranks.count} ranks" * (self.ranks.count > 1)
+            say(f"{type(algorithm).__name__} on {envs if self.env else 'a dataset'}, using {where}")
+
+    @property
+    def steps(self) -> int:
+        """Environment steps so far, over all environments and ranks."""
+        return self._online.done
+
+    @property
+    def updates(self) -> int:
+        """Gradient updates so far, those of pretraining included."""
+        return self.engine.updates
+
+    @property
+    def pretrained(self) -> int:
+        return self._offline.done
+
+    @property
+    def total_steps(self) -> int | None:
+        return self._online.total
+
+    @property
+    def pretrain_updates(self) -> int | None:
+        return self._offline.total
+
+    def pretrain(self, updates: int | None = None) -> dict[str, float]:
+        """Run `updates` more updates on the dataset, or up to `pretrain_updates`. Returns the last row of the log."""
+        if self.engine.shard_size is None:
+            raise SettingError("There is nothing to pretrain on. Give the trainer dataset=hl.load_dataset(path).")
+        if self.steps and (updates or self.pretrained < (self.pretrain_updates or 0)):
+            raise SettingError("Pretraining comes before the first environment step. Build a new trainer for it.")
+        return self._run(self._offline, updates, self.engine.pretrain, 1)
 
     def train(self, steps: int | None = None) -> dict[str, float]:
         """Run `steps` more environment steps, or up to `total_steps`. Returns the last row of the log.
 
         Steps come in batches of `num_envs`, so a call may overshoot by a few; the next makes up for it.
         """
-        end, total = self._plan(steps)
-        interval = self.log_every or max(total // _LOGS_PER_RUN, _SHORTEST_LOG_INTERVAL)
-        if self._file:
-            self._file.prepare()
-        if self._mid_step:
-            self._restart_episodes()
-        self.agent.anneal(Clock(self.steps, self.steps, total))
-        self._timed_from = time.perf_counter(), self.steps
-        row = None
-        try:
-            with ctrl_c_deferred(self.stop), ProgressBar(self.steps, end, self.progress) as bar:
-                while self.steps < end and not self._stopping:
-                    self._step(total)
-                    if self.steps // interval > self._logged // interval:
-                        bar.latest |= (row := self._log())
-                    bar.advance_to(self.steps)
-                if self.steps > self._logged:
-                    bar.latest |= (row := self._log())
-        finally:
-            self._asked, self._stopping = min(self._asked, self.steps), False
-        return row or {"steps": float(self.steps), "updates": float(self.updates)}
+        if self.env is None:
+            raise SettingError("This trainer has only a dataset. Use pretrain(), or give it an environment.")
+        if self._closed:
+            raise EnvError("This trainer is closed. Save it, and go on with Trainer.load.")
+        if self.engine.mid_step:
+            self.engine.restart_episodes(self.steps)
+        return self._run(self._online, steps, self.engine.step, self.ranks.count)
 
     def stop(self) -> None:
-        """End the running or the next `train` where it can be saved. Safe in `on_log` and in a signal handler."""
-        self._stopping = True
+        """End the running or the next call where it can be saved. Safe in `on_log` and in a signal handler."""
+        self._note_stop(_ASKED_TO_STOP)
 
     def evaluate(
         self, episodes: int = 10, *, seed: int = 0, env: EnvLike | None = None, policy: Policy | None = None
     ) -> Evaluation:
         """Play whole episodes in a second environment, which leaves training's state and random numbers alone."""
-        env = self._source if env is None else env
-        if env is self.env or (env is self._source and not can_rebuild(env)):
-            raise EnvError("Evaluating would disturb the training environment. Pass a second one as env=.")
-        return evaluate(policy or self.policy, env, episodes, seed=seed)
+        return evaluate(policy or self.policy, self._second_env(env), episodes, seed=seed)
 
     def save(self, path: PathLike) -> None:
-        """Write all that `load` needs into the folder `path`, atomically."""
-        for meter, _ in self._work.values():
-            meter.drain(self._totals)
-        env_tensors: dict[str, Any] = {}
+        """Write all that `load` needs into the folder `path`, atomically. On several ranks, all must call it."""
+        own, groups = engine_state(self.engine, env_is_open=not self._closed)
+        if self._folder and Path(path).resolve().parent == self._folder.path:
+            self._folder.own.add(Path(path).name)
         state = {
-            **{name: getattr(self, name) for name in ("steps", "updates", "total_steps", "seed", "log_every")},
-            **{name: getattr(self, f"_{name}") for name in ("asked", "logged", "totals")},
-            "num_envs": self.env.num_envs,
+            "options": self._options(),
+            "offline": _counters(self._offline),
+            "online": _counters(self._online),
+            "updates": self.updates,
+            "best": self._best,
             "device": self.device.type,
-            "metrics": self._file and self._file.record(path),
-            "env": None if self._mid_step or self._closed else pack(self.env.state_dict(), env_tensors),
+            "folder": self._folder and self._folder.metrics.record(path) | {"own": sorted(self._folder.own)},
+            "ranks": self.ranks.gather(own),
         }
-        groups = {"policy": self.agent.controller.state_dict(), "rank0": self._shard(), "env0": env_tensors}
-        write_archive(path, self.policy.record() | {"trainer": state}, groups)
+        write_archive(path, self.policy.record() | {"trainer": state}, groups, self.ranks)
 
     @classmethod
     def load(
@@ -151,28 +179,42 @@ class Trainer:
         """Continue a saved run. `options` are the constructor's, and default to the saved run's.
 
         What was a Python object, such as a factory or an encoder, is passed again. `algorithm` may change
-        settings but not shapes.
+        settings but not shapes. The dataset is part of the checkpoint.
         """
-        archive = Archive(path)
+        archive, ranks = Archive(path), join_ranks(resolve_device(options.get("device", "auto")).type)
         if "trainer" not in archive.record:
             raise CheckpointError(f"{path} holds only a policy, which cannot be trained on. Use hl.load_policy.")
-        saved, task = archive.record["trainer"], Task.from_record(archive.record["task"])
-        algorithm = algorithm or algorithm_from_record(archive.record["algorithm"])
-        settings = {name: saved[name] for name in ("num_envs", "total_steps", "seed", "log_every")}
-        settings |= {"image_layout": task.image_layout, **options}
-        trainer = cls(task.saved_env() if env is None else env, algorithm, **settings)
-        with ExitStack() as on_failure:
-            if can_rebuild(trainer._source):
+        with archive.interpreting():
+            saved, task = archive.record["trainer"], Task.from_record(archive.record["task"])
+            if len(saved["ranks"]) != ranks.count:
+                raise RankError(
+                    f"{path} was saved by {len(saved['ranks'])} rank(s), each with its own replay and environments, "
+                    f"and cannot be resumed by {ranks.count}. Start that many; hl.load_policy opens it anywhere."
+                )
+            algorithm = algorithm or algorithm_from_record(archive.record["algorithm"])
+            settings = (
+                {name: saved["options"][name] for name in _KEPT_OPTIONS} | {"run_dir": _run_dir(archive)} | options
+            )
+            if sizes := saved["ranks"][ranks.index]["dataset"]:
+                settings.setdefault("dataset", SavedShard(*task[:2], task.has_rewards, *archive.counts(sizes)))
+            env = task.saved_env() if env is None and saved["options"]["num_envs"] else env
+        if settings["run_dir"] is None:
+            settings["checkpoint_every"] = options.get("checkpoint_every")
+        trainer = cls(env, algorithm, **settings)
+        with ExitStack() as on_failure, archive.interpreting():
+            if env is not None and can_rebuild(env):
                 on_failure.callback(trainer.close)
-            task.require_same_spaces(trainer.env.observation_space, trainer.env.action_space)
-            trainer._restore(archive, find_run_dir="run_dir" not in options)
+            task.require_same_spaces(*trainer.engine.task[:2])
+            trainer._restore(archive)
             on_failure.pop_all()
         return trainer
 
     def close(self) -> None:
-        """Close the environments. The run can still be saved and evaluated."""
+        """Close the environments, and let go of the run's folder. The run can still be saved and evaluated."""
         self._closed = True
-        self.env.close()
+        self.engine.close()
+        if self._folder:
+            self._folder.close()
 
     def __enter__(self) -> Self:
         return self
@@ -180,93 +222,143 @@ class Trainer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _plan(self, steps: int | None) -> tuple[int, int]:
-        """The step at which this call ends, and the length that schedules follow."""
-        if self._closed:
-            raise EnvError("This trainer is closed. Save it, and go on with Trainer.load.")
-        if steps is not None:
-            require_count(0, steps=steps)
-            self.total_steps = self.total_steps or steps or None
-        if self.total_steps is None:
-            raise SettingError("The run has no length. Call train(steps), or give the trainer total_steps.")
-        end = max(self._asked, self.total_steps) if steps is None else self._asked + steps
-        if end > max(self.total_steps, self._asked) and not self._warned_of_end:
-            self._warned_of_end = True
-            warn(
-                f"Training goes past total_steps ({self.total_steps:,}), where schedules hold their last value and a "
-                "decaying learning rate is 0. Give the whole length as total_steps, to Trainer or to Trainer.load."
-            )
-        self._asked = end
-        return end, self.total_steps
+    def _run(self, phase: Phase, count: int | None, advance: Callable[..., int], sharers: int) -> dict[str, float]:
+        """`advance` counts in this rank's own units, of which `sharers` make one of the phase's."""
+        end, total = phase.plan(count)
+        self.ranks.require_same({phase.unit: end})
+        own_end, own_total = math.ceil(end / sharers), math.ceil(total / sharers)
+        batch = 1 if phase is self._offline else self.engine.num_envs * sharers
+        signals = (signal.SIGINT, signal.SIGTERM) if self._folder else (signal.SIGINT,)
+        self._timed_from, row, stop = (time.perf_counter(), phase.done), None, 0
+        try:
+            if phase is self._online:
+                self.agent.anneal(Clock(phase.done // sharers, phase.done // sharers, own_total))
+            if self._folder and self.ranks.index == 0:
+                self._folder.open(self._run_record(), self.steps + self.pretrained)
+                if self.eval_every:
+                    self._folder.claim(BEST)
+            with signals_deferred(signals, self._note_stop), ProgressBar(phase, end, self.progress) as bar:
+                stop = self.ranks.largest(self._stopping)
+                while phase.done < end and not stop:
+                    before = phase.done
+                    phase.done = advance(before // sharers, own_end, own_total) * sharers
+                    if new_row := self._periodic(phase, before):
+                        bar.latest |= (row := new_row)
+                    bar.advance()
+                    if self.ranks.count == 1 or new_row or phase.passed(_BATCHES_BETWEEN_VOTES * batch, before):
+                        stop = self.ranks.largest(self._stopping)
+                stop = self.ranks.largest(self._stopping)
+                if stop > _ASKED_TO_STOP and self._folder:
+                    self._save_checkpoint()
+                elif phase.done > phase.logged:
+                    bar.latest |= (row := self._log(phase))
+        finally:
+            phase.asked, self._stopping = min(phase.asked, phase.done), 0
+            if self._folder:
+                self._folder.flush()
+        leave_for(stop)
+        return row or {"steps": float(self.steps), "updates": float(self.updates)}
 
-    def _step(self, total: int) -> None:
-        self._mid_step = True
-        self.collector.step()
-        clock = Clock(self.steps, self.steps + self.env.num_envs, total)
-        self.steps, self._mid_step = clock.steps, False
-        self.agent.anneal(clock)
-        for work in self.agent.due(clock):
-            if work not in self._work:
-                self._work[work] = (meter := Meter(work)), self._capture(meter)
-            meter, run = self._work[work]
-            run()
-            meter.calls += 1
-            self.updates += bool(meter.names)
-
-    def _capture(self, fn: Callable[..., Any], fixed_inputs: bool = False) -> Callable[..., Any]:
-        return fn if self._graph is None else self._graph(fn, fixed_inputs=fixed_inputs, borrow_outputs=True)
-
-    def _log(self) -> dict[str, float]:
-        for meter, _ in self._work.values():
-            meter.drain(self._totals)
-        row = {"steps": float(self.steps), "updates": float(self.updates)}
-        row |= self.collector.tally.drain(self.env.reports_success)
-        row |= {name: total / count for name, (total, count) in self._totals.items()}
-        then, steps_then = self._timed_from
-        row["steps_per_second"] = (self.steps - steps_then) / (time.perf_counter() - then)
-        self._totals, self._logged = {}, self.steps
-        row |= self.agent.report(row)
-        if self._file:
-            self._file.write(row)
-        check_faults(self.agent, self.collector)
-        if self.on_log is not None:
-            self.on_log(dict(row))
-        self._timed_from = time.perf_counter(), self.steps
+    def _periodic(self, phase: Phase, since: int) -> dict[str, float] | None:
+        """Evaluate, log and save, as far as each is due, in the order that lets a resumed run repeat none."""
+        evaluating, row = phase.passed(self.eval_every, since), None
+        if evaluating or phase.passed(self.log_every or phase.log_interval, since):
+            row = self._log(phase, evaluating)
+        if phase.passed(self.checkpoint_every, since):
+            try:
+                self._save_checkpoint()
+            except CheckpointError as error:
+                warn(f"{error} Training goes on.")
         return row
 
-    def _restart_episodes(self) -> None:
-        self.collector.restart(derive_seed(self.seed, "env", self.steps))
-        self._mid_step = False
+    def _log(self, phase: Phase, evaluating: bool = False) -> dict[str, float]:
+        row = {"steps": float(self.steps), "updates": float(self.updates)}
+        row |= {"pretrained": float(self.pretrained)} if self.pretrained else {}
+        row |= self.engine.means()
+        then, done_then = self._timed_from
+        row[f"{phase.unit}_per_second"] = (phase.done - done_then) / (time.perf_counter() - then)
+        phase.logged = phase.done
+        row |= self.agent.report(row)
+        if evaluating and self.ranks.index == 0:
+            row |= self._evaluate_and_keep_best()
+        if self._folder and self.ranks.index == 0:
+            self._folder.write(row)
+        self.engine.check()
+        if self.on_log is not None and self.ranks.index == 0:
+            self.on_log(dict(row))
+        self._timed_from = time.perf_counter(), phase.done
+        return row
 
-    def _shard(self) -> dict[str, Any]:
-        """This process's tensors, less the controller's, which the policy's group holds."""
-        state = self.agent.state_dict(prefix="agent.") | self.collector.state_dict(prefix="collector.")
-        return {name: value for name, value in state.items() if not name.startswith("agent.controller.")}
+    def _evaluate_and_keep_best(self) -> dict[str, float]:
+        score = self.evaluate(self.eval_episodes)
+        if score.mean_return > self._best and self._folder:
+            self.policy.save(self._folder.claim(BEST))
+        self._best = max(self._best, score.mean_return)
+        success = {} if score.success_rate is None else {"eval_success_rate": score.success_rate}
+        return {"eval_return": score.mean_return} | success
 
-    def _restore(self, archive: Archive, find_run_dir: bool) -> None:
+    def _save_checkpoint(self) -> None:
+        assert self._folder is not None
+        self.save(self._folder.path / CHECKPOINT if self.ranks.index else self._folder.claim(CHECKPOINT))
+
+    def _note_stop(self, reason: int) -> None:
+        self._stopping = max(self._stopping, reason)
+
+    def _second_env(self, env: EnvLike | None) -> EnvLike:
+        env = next((given for given in (env, self._eval_env, self._source) if given is not None), None)
+        if env is None:
+            raise EnvError("This trainer has no environment to evaluate in. Pass one as env=, or as eval_env=.")
+        if env is getattr(self, "env", None) or (env is self._source and not can_rebuild(env)):
+            raise EnvError("Evaluating would disturb the training environment. Pass a second as env= or eval_env=.")
+        return env
+
+    def _options(self) -> dict[str, Any]:
+        """The constructor's arguments that a checkpoint keeps."""
+        fixed = {
+            "num_envs": self.engine.num_envs or None,
+            "image_layout": self.engine.task.image_layout,
+            "precision": self.engine.mode.precision,
+        }
+        return {name: fixed[name] if name in fixed else getattr(self, name) for name in _KEPT_OPTIONS}
+
+    def _run_record(self) -> dict[str, Any]:
+        options, algorithm = self._options(), self.policy.record()["algorithm"]
+        return {
+            "algorithm": algorithm["name"].lower(),
+            "env": self.engine.task.env_id,
+            "steps": options.pop("total_steps"),
+            **options,
+            "compile": self.engine.mode.compiled,
+            **self.record,
+            "settings": algorithm["settings"],
+            "machine": {"device": describe_device(self.device), "ranks": self.ranks.count, **versions()},
+        }
+
+    def _restore(self, archive: Archive) -> None:
         saved = archive.record["trainer"]
-        policy = archive.read("policy", into=self.agent.controller.state_dict())
-        state = archive.read("rank0", into=self._shard()) | {f"agent.controller.{k}": v for k, v in policy.items()}
-        for prefix, module in (("agent.", self.agent), ("collector.", self.collector)):
-            module.load_state_dict({k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)})
-        self.steps, self.updates = saved["steps"], saved["updates"]
-        self._asked, self._logged, self._totals = min(saved["asked"], self.steps), saved["logged"], saved["totals"]
+        for phase, counters in ((self._offline, saved["offline"]), (self._online, saved["online"])):
+            phase.done, phase.asked, phase.logged = archive.counts(counters.values())
+        self._best = float(saved["best"])
+        if self._folder and saved["folder"] and self._folder.metrics.continue_from(saved["folder"]):
+            self._folder.own = set(saved["folder"]["own"])
+        restore_engine(self.engine, archive, self.device.type)
 
-        if metrics := saved["metrics"]:
-            file = MetricsFile(Path(archive.folder, metrics["run_dir"])) if find_run_dir else self._file
-            if file and file.continue_from(metrics):
-                self._file = file
-        gaps = []
-        if saved["device"] != self.device.type:
-            gaps.append(
-                f"Random state does not carry from {saved['device']} to {self.device.type}, so it was reseeded."
-            )
-        env_state = unpack(saved["env"], archive.read("env0"))
-        if env_state is None or not self.env.load_state_dict(env_state):
-            self._restart_episodes()
-            gaps.append(
-                "The environments' state could not be saved, so their episodes restart. Nothing is learned across "
-                "the gap. For an exact resume, give the environment state_dict() and load_state_dict()."
-            )
-        if gaps:
-            warn(" ".join(["This run will not repeat the unbroken one exactly.", *gaps]))
+
+def _require_parts(env: EnvLike | None, algorithm: Algorithm, dataset: object) -> None:
+    if isinstance(algorithm, type) or not hasattr(algorithm, "build"):
+        raise SettingError(f"algorithm must be settings such as hl.DQN(), not {algorithm!r}.")
+    if not isinstance(dataset, OfflineDataset | SavedShard | None):
+        raise SettingError(f"dataset must be an OfflineDataset, not {dataset!r}. Read a file with hl.load_dataset.")
+    if env is None and dataset is None:
+        raise SettingError("There is nothing to learn from. Give an environment, a dataset, or both.")
+
+
+def _counters(phase: Phase) -> dict[str, int]:
+    return {"done": phase.done, "asked": min(phase.asked, phase.done), "logged": phase.logged}
+
+
+def _run_dir(archive: Archive) -> str | None:
+    """The saved run's folder, if it still lies where it did, seen from the checkpoint."""
+    saved = archive.record["trainer"]["folder"]
+    path = saved and os.path.normpath(archive.folder.resolve() / saved["run_dir"])
+    return path if path and RunFolder(path, False).metrics.continue_from(saved) else None

@@ -1,0 +1,111 @@
+"""One real call of a function, as the operations that it ran, sorted into stretches that can be fused."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotloop.runtime.guard import Guard, aten
+from hotloop.trees import Tree, tree_leaves, tree_map
+
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+
+
+class Operation(NamedTuple):
+    """Its tensors are pinned to the memory that the call used."""
+
+    function: Any
+    args: Tree
+    kwargs: dict[str, Any]
+    result: Tree
+
+    @property
+    def is_view(self) -> bool:
+        """A view only renames memory, and launches nothing."""
+        return getattr(self.function, "is_view", False) or torch.Tag.inplace_view in getattr(self.function, "tags", ())
+
+    @property
+    def is_fusable(self) -> bool:
+        """Kernels are fused already, and draws must come from the very generator that is saved."""
+        function = self.function
+        if not isinstance(function, torch._ops.OpOverload) or function.overloadpacket is aten._fused_adam_:
+            return False
+        return torch.Tag.nondeterministic_seeded not in function.tags
+
+    def memory(self) -> set[int]:
+        return storages(self[1:])
+
+    def repeat(self) -> None:
+        result = self.function(*self.args, **self.kwargs)
+        if result is not None:
+            tree_map(refill, self.result, result)
+
+
+class Recorder(Guard):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.tape: list[Operation] = []
+        self._within_kernel = False
+
+    def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._within_kernel:
+            return operation(*args, **kwargs)
+        inputs, self._within_kernel = _pinned((args, kwargs)), True
+        try:
+            result = super().run(operation, args, kwargs)
+        finally:
+            self._within_kernel = False
+        if getattr(operation, "overloadpacket", None) not in _ALLOCATIONS:
+            self.tape.append(Operation(operation, *inputs, _pinned(result)))  # type: ignore[call-arg]
+        return result
+
+
+@dataclass
+class Stretch:
+    """Operations to fuse, between kernels that run as they are."""
+
+    before: list[Operation] = field(default_factory=list)
+    fused: list[Operation] = field(default_factory=list)
+    after: list[Operation] = field(default_factory=list)
+
+
+def stretches(tape: list[Operation]) -> list[Stretch]:
+    """A kernel moves past operations that share no memory with it, so that few stretches are needed."""
+    found, in_fused, in_after, blocked = [Stretch()], set[int](), set[int](), False
+    for operation in tape:
+        last, memory = found[-1], operation.memory()
+        if operation.is_view:
+            last.fused.append(operation)
+        elif operation.is_fusable:
+            if blocked or memory & in_after:
+                found.append(last := Stretch())
+                in_fused, in_after, blocked = set(), set(), False
+            last.fused.append(operation)
+            in_fused |= memory
+        else:
+            blocked |= any(map(callable, tree_leaves(operation.args)))  # a function may read anything
+            if blocked or last.after or memory & in_fused:
+                last.after.append(operation)
+                in_after |= memory
+            else:
+                last.before.append(operation)
+    return found
+
+
+def storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def storages(tree: Tree) -> set[int]:
+    return {storage(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)}
+
+
+def refill(pinned: Any, fresh: Any) -> None:
+    if isinstance(pinned, Tensor) and pinned.data_ptr() != fresh.data_ptr():
+        pinned.copy_(fresh)
+
+
+def _pinned(tree: Tree) -> Tree:
+    """Aliases keep pointing at today's memory, as a graph does, even if a tensor is later rebound."""
+    return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, tree)
