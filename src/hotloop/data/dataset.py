@@ -57,7 +57,7 @@ class OfflineDataset:
         if reward is not None and reward.dtype.kind != "f":
             reward = reward.astype(np.float32)
         self.slots = Slots(obs, action, reward, live, terminal)
-        self._env_spec, self._finals = contents.env_spec, np.flatnonzero(~live)
+        self.env_spec, self._finals = contents.env_spec, np.flatnonzero(~live)
 
     @classmethod
     def from_episodes(
@@ -122,7 +122,7 @@ class OfflineDataset:
 
     @property
     def env_id(self) -> str | None:
-        return plain_id(self._env_spec)
+        return plain_id(self.env_spec)
 
     @property
     def episode_lengths(self) -> np.ndarray:
@@ -208,7 +208,7 @@ class OfflineDataset:
 
     @property
     def _contents(self) -> Contents:
-        return Contents(self.format, self.slots, self.observation_space, self.action_space, self._env_spec)
+        return Contents(self.format, self.slots, self.observation_space, self.action_space, self.env_spec)
 
     @cached_property
     def _sampled(self) -> tuple[Offline, Tensor]:

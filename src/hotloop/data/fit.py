@@ -33,12 +33,13 @@ def inferred_action_space(action: Tree) -> gym.Space:
             return _categories(x.reshape(len(x)) if x[0].size == 1 else x)
         low, high = x.min(0).astype(float), x.max(0).astype(float)
         reach = np.maximum(-low, high)
-        if reach.max() <= 1 + 2 * SLACK:
+        if reach.max() <= 1 + SLACK:
             return Box(-1, 1, x.shape[1:])
         step = 10 ** (np.floor(np.log10(np.maximum(reach, 1e-30))) - 1)
-        bounds = np.floor(low / step + 1e-4) * step, np.ceil(high / step - 1e-4) * step
-        low, high = np.minimum(bounds[0], high), np.maximum(bounds[1], low)
-        return Box(*(np.asarray(bound.clip(-LARGEST, LARGEST), np.float32) for bound in (low, high)))
+        slack = SLACK / 2 * (high - low)
+        bounds = np.floor((low + slack) / step) * step, np.ceil((high - slack) / step) * step
+        low, high = (np.asarray(bound.clip(-LARGEST, LARGEST), np.float32) for bound in bounds)
+        return Box(low, high)
 
     return tree_space(tree_map(infer, action))
 
@@ -54,7 +55,7 @@ def _categories(x: np.ndarray) -> Leaf:
     )
 
 
-def conformed(name: str, arrays: Tree, space: gym.Space, live: np.ndarray) -> Tree:
+def conformed(name: str, arrays: Tree, space: gym.Space, live: np.ndarray | None = None) -> Tree:
     """The arrays with the space's keys and shapes, sharing their memory. Categories must belong to it."""
 
     def conform(path: str, x: Tree, part: Tree) -> Tree:
@@ -84,7 +85,7 @@ def _shaped(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
     return np.moveaxis(x, 1, -1) if x.ndim == 4 and (*x.shape[2:], x.shape[1]) == shape else None
 
 
-def _typed(name: str, x: np.ndarray, leaf: Leaf, live: np.ndarray) -> np.ndarray:
+def _typed(name: str, x: np.ndarray, leaf: Leaf, live: np.ndarray | None) -> np.ndarray:
     if isinstance(leaf, Box):
         if x.dtype == leaf.dtype or not (leaf.dtype == np.uint8 or (x.dtype == np.uint8 and x.ndim > 3)):
             return x
@@ -130,8 +131,10 @@ def clipped(action: Tree, space: gym.Space) -> Tree:
     )
 
 
-def _first(name: str, x: np.ndarray, wrong: np.ndarray, live: np.ndarray) -> str:
+def _first(name: str, x: np.ndarray, wrong: np.ndarray, live: np.ndarray | None) -> str:
     where = np.unravel_index(wrong.argmax(), wrong.shape)
+    if live is None:
+        return f"The {name} hold {x[where]!s}"
     finals = np.flatnonzero(~live[: where[0]])
     step = where[0] - (finals[-1] + 1 if len(finals) else 0)
     return f"The {name} hold {x[where]!s} at step {step} of episode {len(finals)}"

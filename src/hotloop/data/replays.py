@@ -8,7 +8,7 @@ import torch
 
 from hotloop.data.checks import as_arrays, count_rows, flags
 from hotloop.data.slots import EMPTY, Slots, joined, slots_from_rows
-from hotloop.errors import DatasetError
+from hotloop.errors import DatasetError, warn
 from hotloop.kernels.layout import TERMINAL
 from hotloop.replay.chunks import ChunkReplay
 from hotloop.replay.prioritized import PrioritizedReplay
@@ -49,6 +49,7 @@ def slots_from_replay(replay: Replay, action_space: gym.Space | None) -> Slots:
         raise DatasetError(EMPTY)
     slots = joined(parts)
     if action_space is None:
+        warn("The replay's actions stay in training units, -1 to 1. For the environment's, give its action_space.")
         return slots
     decoded = ActionCodec(action_space, torch.device("cpu")).decode(tree_map(torch.from_numpy, slots.action))
     return slots._replace(action=as_arrays("action", decoded))

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
 from hotloop.data import OfflineDataset
 from hotloop.data.checks import as_arrays, blaming
+from hotloop.data.fit import clipped, conformed
 from hotloop.data.request import Contents
 from hotloop.data.slots import Episode, slots_from_episodes
 from hotloop.data.target import Target
@@ -16,7 +18,7 @@ from hotloop.envs import EnvLike, TensorEnv, make_env
 from hotloop.envs.make import can_rebuild
 from hotloop.errors import SettingError, warn
 from hotloop.runtime.settings import require_count
-from hotloop.spaces.structure import checked_arrays, space_tree
+from hotloop.spaces.structure import space_tree
 from hotloop.training.evaluation import MAX_EPISODE_STEPS
 from hotloop.training.policy import Policy
 from hotloop.trees import Tree, tree_map
@@ -34,7 +36,7 @@ def record(
 ) -> OfflineDataset:
     """Play `episodes` episodes as `evaluate` does, episode i from `seed + i`, and keep every step.
 
-    `policy` is a `Policy`, or any function from one observation to one action.
+    `policy` is a `Policy`, or any function from one observation to one action. Actions are clipped to their bounds.
     """
     require_count(1, episodes=episodes, max_steps=max_steps)
     require_count(0, seed=seed)
@@ -64,7 +66,7 @@ def _play(
     obs, legal = env.reset(seed + first)
     if isinstance(policy, Policy):
         policy.reset()
-    seen, steps = [_copied(obs)], []
+    seen, steps = [_copied(obs)], list[Tree]()
     lengths, playing = np.zeros(env.num_envs, int), np.ones(env.num_envs, bool)
     while playing.any() and len(steps) < max_steps:
         action = policy.decide(obs, legal) if isinstance(policy, Policy) else _ask(policy, env, _copied(obs))
@@ -88,17 +90,19 @@ def _play(
 
 
 def _ask(function: Callable[[Any], Any], env: TensorEnv, obs: Tree) -> Tree:
-    spaces = space_tree(env.action_space)
-
     def answer(i: int) -> Tree:
-        return checked_arrays(spaces, function(tree_map(lambda x: x[i], obs)), batched=False, path="policy's action")
+        action = as_arrays("the policy's action", function(tree_map(lambda x: x[i], obs)))
+        if action is None:
+            raise SettingError("The policy returned None. It must return an action.")
+        return conformed("policy's actions", tree_map(lambda x: x[None], action), env.action_space)
 
-    actions = tree_map(lambda *rows: torch.cat(rows), *map(answer, range(env.num_envs)))
-    return tree_map(
-        lambda x, leaf: torch.from_numpy(x.numpy(force=True).astype(leaf.dtype)).to(env.device), actions, spaces
-    )
+    def batched(leaf: gym.Space, *rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.concatenate(rows).astype(leaf.dtype)).to(env.device)
+
+    answers = (clipped(answer(i), env.action_space) for i in range(env.num_envs))
+    return tree_map(batched, space_tree(env.action_space), *answers)
 
 
 def _copied(tensors: Tree) -> Tree:
     """An environment may overwrite its tensors on the next step."""
-    return tree_map(lambda x: Tensor.numpy(x, force=True).copy(), tensors)
+    return tree_map(lambda x: x.numpy(force=True).copy(), tensors)

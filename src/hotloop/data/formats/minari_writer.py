@@ -17,6 +17,7 @@ from hotloop.errors import DatasetError
 from hotloop.trees import Tree
 
 LAYOUT_VERSION = "0.5.3"  # Minari opens only the versions that it knows
+CHUNK_BYTES = 2**20
 
 
 def write_minari(folder: Path, contents: Contents) -> None:
@@ -44,9 +45,9 @@ def _write_episodes(path: Path, slots: Slots) -> None:
     reward = np.zeros(len(slots.live), np.float32) if slots.reward is None else slots.reward
     truncated = np.append(~slots.live[1:], False) & ~slots.terminal
     steps = {"actions": slots.action, "rewards": reward, "terminations": slots.terminal, "truncations": truncated}
-    with h5py.File(path, "w") as file:
+    with h5py.File(path, "w", libver=("v110", "v110")) as file:  # this version checksums its own structure
         start = 0
-        for number, final in enumerate(np.flatnonzero(~slots.live)):
+        for number, final in enumerate(np.flatnonzero(~slots.live).tolist()):
             group = file.create_group(f"episode_{number}")
             group.attrs.update(id=number, total_steps=final - start)
             _write_tree(group, {"observations": slots.obs}, slice(start, final + 1))
@@ -60,7 +61,9 @@ def _write_tree(group: Any, tree: Tree, rows: slice) -> None:
         if not isinstance(key, str) or "/" in key or key in ("", "."):
             raise DatasetError(f"HDF5 cannot hold the key {key!r}. Rename it to a word without '/'.")
         if isinstance(part, np.ndarray):
-            group[key] = part[rows]
+            values = part[rows]
+            chunk = min(len(values), max(1, CHUNK_BYTES // values[:1].nbytes)), *values.shape[1:]
+            group.create_dataset(key, data=values, chunks=chunk, fletcher32=True)
         else:
             _write_tree(group.create_group(key), part, rows)
 

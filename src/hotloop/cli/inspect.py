@@ -1,0 +1,106 @@
+"""`hotloop inspect`."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from gymnasium.spaces import Box
+from tyro.conf import Positional
+
+from hotloop.data import OfflineDataset, load_dataset
+from hotloop.data.checks import listing
+from hotloop.data.fit import require_in_range
+from hotloop.data.request import EpisodeEnds
+from hotloop.errors import DatasetError, HotloopWarning
+from hotloop.spaces.structure import space_tree
+from hotloop.trees import tree_items, tree_leaves
+
+SATURATED = 0.2  # this share of actions on a bound suggests that they were clipped
+FAR = 1e4  # networks learn poorly from inputs beyond this
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Show a dataset's format, sizes, returns and ranges, and anything suspicious."""
+
+    path: Positional[str]
+    """A file, a Minari folder or a local Minari id."""
+    env: str | None = None
+    """An environment id to check the data against."""
+    obs_keys: tuple[str, ...] | None = None
+    """The parts of a Dict observation to read."""
+    subset: str | None = None
+    """One of a robomimic file's masks, such as train."""
+    time_limit: int | None = None
+    """The step at which episodes were cut, where the file does not say."""
+    episode_ends: EpisodeEnds = "auto"
+    """How to take an end that could be a termination or a time-out."""
+    split_at_terminals: bool | None = None
+    """Whether D4RL's terminals end an episode. AntMaze's do not."""
+    clip_actions: bool = False
+    """Clip actions to their space."""
+    max_bytes: int | None = None
+    """The limit on the unpacked size."""
+
+    def run(self) -> int:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", HotloopWarning)  # the assumptions are listed below
+            dataset = load_dataset(**vars(self))
+        doubts = [("suspicious", doubt) for doubt in _doubts(dataset)] or [("suspicious", "nothing")]
+        rows = [*_facts(dataset), *(("assumed", text) for text in dataset.assumptions), *doubts]
+        width = max(len(name) for name, _ in rows) + 2
+        print("\n".join(f"{name:<{width}}{value}" for name, value in rows))
+        return 0
+
+
+def _facts(dataset: OfflineDataset) -> Iterator[tuple[str, str]]:
+    slots, returns = dataset.slots, dataset.episode_returns
+    terminated = int((slots.terminal[:-1] & ~slots.live[1:]).sum())
+    yield "dataset", dataset.name
+    yield "format", dataset.format
+    yield "environment", dataset.env_id or "not recorded"
+    yield "transitions", f"{len(dataset):,} in {sum(x.nbytes for x in tree_leaves(slots)) / 1e6:,.1f} MB"
+    yield "episodes", f"{dataset.num_episodes:,}: {terminated:,} terminated, {dataset.num_episodes - terminated:,} cut"
+    if inside := int(slots.terminal.sum()) - terminated:
+        yield "goals", f"{inside:,} steps stop the bootstrap while their episode goes on"
+    yield "lengths", _spread(dataset.episode_lengths)
+    yield "returns", "none: it has no rewards, so it suits imitation only" if returns is None else _spread(returns)
+    if slots.reward is not None:
+        yield "rewards", _spread(slots.reward[slots.live])
+    for name, x in tree_items({"observation": slots.obs, "action": slots.action}):
+        yield name, f"{x.dtype} {x.shape[1:]}, from {x.min():.5g} to {x.max():.5g}"
+
+
+def _spread(values: np.ndarray) -> str:
+    return f"mean {values.mean(dtype=float):.5g}, from {values.min():.5g} to {values.max():.5g}"
+
+
+def _doubts(dataset: OfflineDataset) -> Iterator[str]:
+    obs, action, reward, live, terminal = dataset.slots
+    lengths = dataset.episode_lengths
+    if reward is not None and np.ptp(reward[live]) == 0 and not terminal.any():
+        yield f"Every reward is {reward[0]:g} and nothing terminates, so no action is better than another."
+    if (single := (lengths == 1).mean()) > 0.5:
+        yield f"{single:.0%} of the episodes have one step. Shuffled transitions cannot give action chunks."
+    limit = json.loads(dataset.env_spec or "{}").get("max_episode_steps")
+    if isinstance(limit, int) and lengths.max() > limit:
+        yield f"{(lengths > limit).sum():,} episode(s) outlast the environment's limit of {limit:,} steps."
+    for name, x in tree_items({"observation": obs, "action": action}):
+        low, high = x.min(0).astype(float), x.max(0).astype(float)
+        if (low == high).all():
+            yield f"The {name} never changes."
+        elif x.ndim == 2 and (low == high).any():
+            yield f"The {name} never changes in dimensions {listing(np.flatnonzero(low == high).tolist())}."
+        if (reach := max(-low.min(), high.max())) > FAR:
+            yield f"The {name} reaches {reach:.3g}. Check for outliers, or rescale it."
+    try:
+        require_in_range(action, dataset.action_space, live)
+    except DatasetError as error:
+        yield str(error)
+    for (name, x), leaf in zip(
+        tree_items(action, "action"), tree_leaves(space_tree(dataset.action_space)), strict=True
+    ):
+        if isinstance(leaf, Box) and (share := ((x <= leaf.low) | (x >= leaf.high))[live].mean()) > SATURATED:
+            yield f"{share:.0%} of the {name}'s values sit on a bound, so they were probably clipped."
