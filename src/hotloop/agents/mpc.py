@@ -15,16 +15,16 @@ from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, S
 from hotloop.errors import DatasetError, SpaceError
 from hotloop.nets.distributions import only_legal
 from hotloop.nets.encoders import Encoder, has_image
-from hotloop.planning.cem import CrossEntropySearch, next_start
+from hotloop.planning.cem import CrossEntropySearch, next_start, require_enough_plans
 from hotloop.planning.rollouts import Score, score_plans
-from hotloop.planning.shooting import Rule, ShootingSearch, one_hot
+from hotloop.planning.shooting import Rule, ShootingSearch, one_hot, require_rule
 from hotloop.planning.world_model import WorldModel
 from hotloop.replay.chunks import ChunkReplay, Chunks
-from hotloop.runtime import Adam, Rng
+from hotloop.runtime import Adam, Rng, linear
 from hotloop.runtime import settings as check
 from hotloop.trees import Tree
 
-BOX_POPULATION, DISCRETE_POPULATION = 100, 400
+PLANS_PER_DIMENSION, DISCRETE_PLANS, PLANS_PER_ELITE = 40, 400, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +34,9 @@ class MPC:
     horizon: int = 25
     """Steps in a plan. A reward further ahead is not seen."""
     population: int | None = None
-    """Plans tried at once: 100, or 400 with Discrete actions."""
+    """Plans tried at once: 40 for each dimension of a Box, or 400 with Discrete actions."""
     elites: int | None = None
-    """The best plans, to which the next draws are fitted: a tenth of the population. Box actions only."""
+    """The best plans, to which the next draws are fitted: an eighth of the population. Box actions only."""
     iterations: int = 3
     """Rounds of drawing and refitting. Box actions only."""
     smoothing: float = 0.25
@@ -45,8 +45,8 @@ class MPC:
     """Begin each search from the rest of the last plan. Box actions only."""
     rule: Rule = "mean"
     """Value a first action by the mean or by the best of its plans. Discrete actions only."""
-    rollouts: int = 1
-    """Rollouts that score each plan. With as many as the ensemble has members, each member scores every plan."""
+    rollouts: int | None = None
+    """Rollouts that score each plan: one by every member of the ensemble, or just 1 with Discrete actions."""
     gamma: float = 1.0
     """The discount per step of a plan."""
     hidden: tuple[int, ...] = (64, 64)
@@ -54,7 +54,9 @@ class MPC:
     ensemble: int = 5
     """Members of the ensemble."""
     lr: float = 2e-3
-    """Adam's rate."""
+    """Adam's rate at the start."""
+    lr_decay: bool = True
+    """Lower the rate linearly to 0 over pretraining, and again over the run."""
     batch_size: int = 64
     """Transitions per update, for each member."""
     max_grad_norm: float | None = 10.0
@@ -73,29 +75,27 @@ class MPC:
     default_num_envs: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
-        check.require_count(1, rollouts=self.rollouts, ensemble=self.ensemble, batch_size=self.batch_size)
-        check.require_count(1, capacity=self.capacity, **check.given(population=self.population))
+        check.require_count(1, horizon=self.horizon, iterations=self.iterations, ensemble=self.ensemble)
+        check.require_count(1, **check.given(population=self.population, elites=self.elites, rollouts=self.rollouts))
+        check.require_count(1, batch_size=self.batch_size, capacity=self.capacity)
         check.require_count(0, learning_starts=self.learning_starts)
         check.require_positive(updates_per_step=self.updates_per_step, **check.given(max_grad_norm=self.max_grad_norm))
         check.require_number(0, lr=self.lr)
-        check.require_number(0, 1, gamma=self.gamma, epsilon=self.epsilon)
+        check.require_number(0, 1, gamma=self.gamma, epsilon=self.epsilon, smoothing=self.smoothing)
         check.require_number(0, 0.5, held_out=self.held_out)
-        check.require_flag(warm_start=self.warm_start)
+        check.require_flag(warm_start=self.warm_start, lr_decay=self.lr_decay)
         check.require_widths(hidden=self.hidden)
-        self.box_search(), self.discrete_search()  # each checks its own settings
-
-    def box_search(self) -> CrossEntropySearch:
-        population = self.population or BOX_POPULATION
-        elites = math.ceil(population / 10) if self.elites is None else self.elites
-        return CrossEntropySearch(population, elites, self.iterations, self.smoothing, tolerance=0.0)
-
-    def discrete_search(self) -> ShootingSearch:
-        return ShootingSearch(self.horizon, self.population or DISCRETE_POPULATION, self.rule)
+        require_rule(self.rule)
+        if self.elites and self.population:
+            require_enough_plans(self.elites, self.population)
 
     def resolved(self, spec: Spec) -> Any:
-        if isinstance(spec.action_space, Discrete):
-            return check.fill_defaults(self, {"population": DISCRETE_POPULATION})
-        return check.fill_defaults(self, {"population": BOX_POPULATION, "elites": self.box_search().elites})
+        if not isinstance(spec.action_space, Box):
+            return check.fill_defaults(self, {"population": DISCRETE_PLANS, "rollouts": 1})
+        population = self.population or PLANS_PER_DIMENSION * spec.action_space.shape[0]
+        # If plans met different members, the elites would just be those that met the most hopeful one.
+        defaults = {"population": population, "elites": -(-population // PLANS_PER_ELITE), "rollouts": self.ensemble}
+        return check.fill_defaults(self, defaults)
 
     def controller(self, spec: Spec) -> "MPCController":
         if has_image(spec.observation_space):
@@ -126,7 +126,7 @@ class MPCController(Controller):
 
     def __init__(self, settings: MPC, spec: Spec, action_size: int) -> None:
         super().__init__()
-        self.settings = settings
+        self.settings = settings.resolved(spec)
         self.encoder = Encoder(spec.observation_space)  # without images it has no weights: it joins and one-hots
         self.model = WorldModel(self.encoder.features, action_size, settings.hidden, settings.ensemble)
 
@@ -151,7 +151,8 @@ class BoxController(MPCController):
 
     def __init__(self, settings: MPC, spec: Spec, action_size: int) -> None:
         super().__init__(settings, spec, action_size)
-        self.search = settings.box_search()
+        s = self.settings
+        self.search = CrossEntropySearch(s.population, s.elites, s.iterations, s.smoothing, tolerance=0.0)
         self.register_buffer("high", torch.ones(action_size), persistent=False)
 
     def initial_carry(self, n: int) -> Tree:
@@ -176,8 +177,7 @@ class BoxController(MPCController):
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
         generator = Rng(0, first.device).generator
         score = self.scorer(obs, generator)
-        plan = self._plan(score, carry, first, generator)
-        return score(plan.transpose(0, 1)[:, None].expand(-1, self.settings.ensemble, -1, -1)).mean(0)
+        return score(self._plan(score, carry, first, generator).transpose(0, 1)[:, None])[0]
 
     def _plan(self, score: Score, carry: Tree, first: Tensor, generator: torch.Generator) -> Tensor:
         start = self._middle(len(first)) if carry is None else torch.where(first[:, None, None], 0, carry)
@@ -192,7 +192,7 @@ class DiscreteController(MPCController):
 
     def __init__(self, settings: MPC, spec: Spec, action_size: int) -> None:
         super().__init__(settings, spec, action_size)
-        self.search = settings.discrete_search()
+        self.search = ShootingSearch(settings.horizon, self.settings.population, settings.rule)
 
     def model_action(self, action: Tensor) -> Tensor:
         return one_hot(action, self.model.action_size).float()
@@ -227,6 +227,7 @@ def is_held_out(slots: Tensor, share: float) -> Tensor:
 
 class MPCAgent(Agent):
     controller: MPCController
+    off_policy = True
 
     def __init__(self, settings: MPC, spec: Spec, run: Run) -> None:
         super().__init__()
@@ -234,7 +235,7 @@ class MPCAgent(Agent):
             raise DatasetError(
                 "MPC learns the reward, and this dataset has none. Add rewards to it, or imitate it with FMQ."
             )
-        self.settings = settings
+        self.settings, self.rows_per_update = settings, settings.ensemble * settings.batch_size
         self.controller = settings.controller(spec).to(run.device)
         self.optimizer = Adam(self.controller.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm)
         self.replay = ChunkReplay(settings.capacity, spec, run, gamma=1.0)
@@ -246,7 +247,8 @@ class MPCAgent(Agent):
         self.replay.interrupt()
 
     def anneal(self, clock: Clock) -> None:
-        self.optimizer.lr.fill_(self.settings.lr)  # a resumed run may have been given another
+        s = self.settings
+        self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous) if s.lr_decay else s.lr)
 
     anneal_offline = anneal
 
@@ -255,14 +257,26 @@ class MPCAgent(Agent):
             yield self.fit_model
 
     def due_offline(self, clock: Clock) -> Iterator[Work]:
-        yield self.fit_model
+        yield self.fit_model_offline
 
     def fit_model(self) -> Metrics:
+        return self._update(self.replay.draw(self.rows_per_update))
+
+    def fit_model_offline(self) -> Metrics:
+        return self._update(self.replay.draw_offline(self.rows_per_update))
+
+    def report(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Each error was averaged over all rows, since one batch may hold none of its kind."""
+        if (share := metrics.get("held_out_share")) is None:
+            return {}
+        shares = {"training_error": 1 - share, "held_out_error": share}
+        return {name: metrics[name] / part if part else math.nan for name, part in shares.items()}
+
+    def _update(self, batch: Chunks) -> Metrics:
         controller, model, s = self.controller, self.controller.model, self.settings
-        batch: Chunks = self.replay.draw(s.ensemble * s.batch_size)
         state, next_state = controller.encoder(batch.obs).float(), controller.encoder(batch.next_obs).float()
         terminated, held_out = batch.discount == 0, is_held_out(batch.indices, s.held_out)
-        model.standardize(state, batch.reward, next_state, terminated)
+        model.standardize(state, batch.reward, next_state, terminated, ~held_out)
         losses, errors = model.fit(state, controller.model_action(batch.action), batch.reward, next_state, terminated)
         loss = torch.where(held_out, 0, losses).mean()
         return {
@@ -272,13 +286,6 @@ class MPCAgent(Agent):
             "held_out_error": torch.where(held_out, errors, 0).mean(),
             "held_out_share": held_out.float().mean(),
         }
-
-    def report(self, metrics: dict[str, float]) -> dict[str, float]:
-        """Each error was averaged over all rows, since one batch may hold none of its kind."""
-        if (share := metrics.get("held_out_share")) is None:
-            return {}
-        shares = {"training_error": 1 - share, "held_out_error": share}
-        return {name: metrics[name] / part if part else math.nan for name, part in shares.items()}
 
     def _updates_by(self, steps: int) -> int:
         return int(max(0, steps - self.settings.learning_starts) * self.settings.updates_per_step + 1e-9)

@@ -15,13 +15,14 @@ from hotloop.runtime.guard import opaque
 
 LARGEST_BOUND = 1e18  # its square is still a float32
 WARM_START_MARGIN = 0.1  # of the box's width
+_JUST_UNDER_HALF = 0.5 - 1e-7  # so that rounding cannot carry two deviations past a bound
 _WITHIN_TWO_DEVIATIONS = math.erf(math.sqrt(2))
 
 
 def truncated_normal(out: Tensor, generator: torch.Generator) -> Tensor:
     """Fill `out` with standard normal draws, conditioned on lying between -2 and 2."""
     uniform = out.uniform_(-_WITHIN_TWO_DEVIATIONS, _WITHIN_TWO_DEVIATIONS, generator=generator)
-    return uniform.erfinv_().mul_(math.sqrt(2))
+    return uniform.erfinv_().mul_(math.sqrt(2)).clamp_(-2, 2)  # against rounding
 
 
 def next_start(plan: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -31,6 +32,14 @@ def next_start(plan: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """
     margin = WARM_START_MARGIN * (high - low)
     return torch.cat([plan[:, 1:].clamp(low + margin, high - margin), ((low + high) / 2).expand_as(plan[:, :1])], 1)
+
+
+def require_enough_plans(elites: int, population: int) -> None:
+    if elites > population:
+        raise SettingError(
+            f"elites ({elites}) is more than population ({population}), from which they are chosen. "
+            "Lower elites or raise population."
+        )
 
 
 @dataclass(frozen=True)
@@ -47,31 +56,27 @@ class CrossEntropySearch:
         check.require_count(1, population=self.population, elites=self.elites, iterations=self.iterations)
         check.require_number(0, 1, smoothing=self.smoothing)
         check.require_number(0, tolerance=self.tolerance)
-        if self.elites > self.population:
-            raise SettingError(
-                f"elites ({self.elites}) is more than population ({self.population}), from which they are chosen. "
-                "Lower elites or raise population."
-            )
+        require_enough_plans(self.elites, self.population)
 
     def __call__(self, score: Score, start: Tensor, low: Tensor, high: Tensor, generator: torch.Generator) -> Tensor:
         """The final mean, from the first. Both are [states, horizon, action]."""
-        states, horizon, size = start.shape
-        mean = start.transpose(0, 1)[:, None]
+        (states, horizon, size), mean = start.shape, start
         variance = ((high - low) / 4).square().expand_as(mean)
-        has_converged = torch.zeros(states, 1, dtype=torch.bool, device=start.device)
+        has_converged = torch.zeros(states, 1, 1, dtype=torch.bool, device=start.device)
+        plans = start.new_empty(horizon, self.population, states, size)
         for _ in range(self.iterations):
-            deviation = torch.minimum(variance.sqrt(), torch.minimum(mean - low, high - mean) / 2)
-            noise = truncated_normal(start.new_empty(horizon, self.population, states, size), generator)
-            plans = noise.mul_(deviation).add_(mean).clamp_(low, high)  # only rounding can pass a bound
-            scores = score(plans).nan_to_num(-math.inf)
-            best = scores.topk(self.elites, 0, sorted=False).indices
-            elites = plans.gather(1, best[None, :, :, None].expand(horizon, -1, -1, size))
-            centre = elites.mean(1, keepdim=True)
-            spread = (elites - centre).square_().mean(1, keepdim=True)
-            mean = torch.where(has_converged, mean, centre.lerp(mean, self.smoothing).clamp_(low, high))
+            deviation = torch.minimum(variance.sqrt(), torch.minimum(mean - low, high - mean) * _JUST_UNDER_HALF)
+            # The states share their draws, which is cheaper, and keeps a plan independent of the rest of its batch.
+            noise = truncated_normal(start.new_empty(self.population, 1, horizon, size), generator)
+            torch.addcmul(mean, deviation, noise, out=plans.permute(1, 2, 0, 3))
+            best = score(plans).nan_to_num(-math.inf).topk(self.elites, 0, sorted=False).indices
+            elite_noise = noise.index_select(0, best.flatten()).view(self.elites, *mean.shape)
+            offset = elite_noise.mean(0)
+            spread = elite_noise.sub_(offset).square_().mean(0) * deviation.square()
+            mean = torch.where(has_converged, mean, mean.addcmul(deviation, offset, value=1 - self.smoothing))
             variance = spread.lerp_(variance, self.smoothing)
-            has_converged = has_converged | (variance.amax((0, 1, 3))[:, None] <= self.tolerance)
-        return mean[:, 0].transpose(0, 1)
+            has_converged = has_converged | (variance.amax((1, 2), keepdim=True) <= self.tolerance)
+        return mean
 
 
 class CEM(Planner):

@@ -22,11 +22,11 @@ def score_plans(model: Model, states: Tensor, plans: Tensor, *, gamma: float, ro
     """
     count = plans.shape[1]
     state = states.repeat(rollouts * count, *[1] * (states.dim() - 1))
-    rewards, continuing = [], []
+    rewards, continuing, always = [], [], plans.new_ones(len(state))
     for action in plans[:, None].expand(-1, rollouts, -1, -1, -1).flatten(1, 3):
         state, reward, probability = _checked(model(state, action), state)
         rewards.append(reward)
-        continuing.append(torch.ones_like(reward) if probability is None else probability)
+        continuing.append(always if probability is None else probability)
     returns = discounted_return(torch.stack(rewards).to(plans.dtype), torch.stack(continuing).to(plans.dtype) * gamma)
     return returns.view(rollouts, count, -1).mean(0)
 

@@ -20,6 +20,11 @@ def one_hot(action: Tensor, actions: int) -> Tensor:
     return action[..., None] == torch.arange(actions, device=action.device)
 
 
+def require_rule(rule: Rule) -> None:
+    if rule not in get_args(Rule):
+        raise SettingError(f"rule must be one of {get_args(Rule)}, not {rule!r}.")
+
+
 @dataclass(frozen=True)
 class ShootingSearch:
     """The search itself. It keeps nothing between calls."""
@@ -30,8 +35,7 @@ class ShootingSearch:
 
     def __post_init__(self) -> None:
         require_count(1, horizon=self.horizon, population=self.population)
-        if self.rule not in get_args(Rule):
-            raise SettingError(f"rule must be one of {get_args(Rule)}, not {self.rule!r}.")
+        require_rule(self.rule)
 
     def __call__(self, score: Score, legal: Tensor, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         """The value of each first action, [states, actions] as `legal` is. One that was not tried has -inf."""

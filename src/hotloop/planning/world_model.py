@@ -39,7 +39,7 @@ class WorldModel(Module):
         self.states = RunningMoments((state_size,), eps=1e-8)
         self.outcomes = RunningMoments((state_size + 1,), eps=1e-12)
         outputs = 2 * (state_size + 1) + 1  # the outcome's means, the logits of its deviations, and that of going on
-        self.network = EnsembleMLP(members, state_size + action_size, hidden, outputs, activation=functional.silu)
+        self.network = EnsembleMLP(members, state_size + action_size, hidden, outputs)
 
     @torch.no_grad()
     def forward(
@@ -56,11 +56,13 @@ class WorldModel(Module):
         return state + outcome[:, :size], outcome[:, size], continuing[:, 0]
 
     @torch.no_grad()
-    def standardize(self, state: Tensor, reward: Tensor, next_state: Tensor, terminated: Tensor) -> None:
-        """Take transitions into the running statistics by which inputs and outputs are standardised."""
-        every_row = torch.ones_like(terminated)
-        self.states.update(state, every_row)
-        self.outcomes.update(_outcome(state, reward, next_state, terminated), every_row)
+    def standardize(
+        self, state: Tensor, reward: Tensor, next_state: Tensor, terminated: Tensor, used: Tensor | None = None
+    ) -> None:
+        """Take transitions, or those that are `used`, into the statistics that standardise inputs and outputs."""
+        used = torch.ones_like(terminated) if used is None else used
+        self.states.update(state, used)
+        self.outcomes.update(_outcome(state, reward, next_state, terminated), used)
 
     def fit(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, terminated: Tensor) -> Fit:
         """Compare predictions with transitions. A time limit is not `terminated`."""
@@ -70,7 +72,9 @@ class WorldModel(Module):
         errors = (mean - self.outcomes(_outcome(state, reward, next_state, terminated))).square()
         # Nothing follows a termination, so only its reward is there to be learned.
         is_known = ~terminated[:, None] | (torch.arange(size, device=state.device) == self.state_size)
-        surprise = torch.where(is_known, errors / (2 * deviation.square()) + deviation.log(), 0).sum(1)
+        surprise = errors / (2 * deviation.square()) + deviation.log()
+        # The plain likelihood gives up on whatever is hard at first. Scaling its gradient by the deviation does not.
+        surprise = torch.where(is_known, surprise.detach().lerp(surprise, deviation.detach()), 0).sum(1)
         ending = functional.softplus(torch.where(terminated, continuing[:, 0], -continuing[:, 0]))
         return Fit(surprise + ending, torch.where(is_known, errors.detach(), 0).sum(1) / is_known.sum(1))
 
