@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotloop.errors import EnvError
+from hotloop.errors import EnvError, warn
 from hotloop.spaces.structure import checked_arrays, space_tree
 from hotloop.trees import Tree, tree_items, tree_map
 
@@ -42,6 +42,7 @@ class TensorEnv(ABC):
     reuses_outcome: bool = False  # True promises the same tensors from every step, which saves copying them
     capturable: bool = False  # True promises that `step` keeps to the rules of a CUDA graph, and can be compiled
     overlaps: bool = False  # True where `send` starts the simulators in other processes or threads, and returns
+    _lacks_finals = False
 
     @abstractmethod
     def reset(self, seed: int) -> tuple[Tree, Tensor | None]:
@@ -67,6 +68,16 @@ class TensorEnv(ABC):
     def close(self) -> None:  # noqa: B027
         """Release the simulators. Calling it twice is harmless."""
 
+    def warn_of_no_final_observation(self, simulator: str) -> None:
+        """For an adapter that repeats an episode's last observation as its `next_obs`. Only the first call warns."""
+        if not self._lacks_finals:
+            self._lacks_finals = True
+            warn(
+                f"{simulator} gives no final observation, so the one before it stands in. At a time limit, values "
+                "then bootstrap from a state that is one step early; terminations are unaffected. "
+                "If the simulator has a setting for final observations, or another autoreset mode, use that."
+            )
+
 
 def check_start(env: TensorEnv, start: Any) -> tuple[Tree, Tensor | None]:
     """Refuse what `env.reset` returned unless it meets the contract."""
@@ -85,7 +96,7 @@ def check_start(env: TensorEnv, start: Any) -> tuple[Tree, Tensor | None]:
 
 def rows_without_legal_action(masks: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """A flag for each row of `masks`, which holds side by side the flags of choices among `counts` actions."""
-    return ~np.logical_or.reduceat(masks, np.cumsum(counts) - counts, axis=1).all(1)
+    return np.logical_not(np.logical_or.reduceat(masks, np.cumsum(counts) - counts, axis=1).all(1))
 
 
 def restart_rows(ended: Tensor, fresh: Tree, running: Tree) -> Tree:

@@ -4,7 +4,7 @@ import importlib
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import gymnasium as gym
 import torch
@@ -13,6 +13,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from hotloop.envs.base import TensorEnv
 from hotloop.envs.classic import TASKS
 from hotloop.envs.doom import Doom, is_doom
+from hotloop.envs.maniskill import ManiSkillAdapter, is_maniskill
+from hotloop.envs.playground import PlaygroundAdapter, is_playground
+from hotloop.envs.pools import PoolAdapter, is_pool
+from hotloop.envs.sb3 import Sb3Adapter, is_sb3
 from hotloop.envs.singles import SingleEnvs
 from hotloop.envs.task import DeviceTask
 from hotloop.envs.vector import VectorAdapter
@@ -20,35 +24,60 @@ from hotloop.errors import DeviceError, EnvError, SettingError
 from hotloop.runtime.devices import DeviceLike, resolve_device
 from hotloop.runtime.settings import given, require_count
 
-EnvLike: TypeAlias = str | os.PathLike[str] | Callable[[], gym.Env] | gym.Env | VectorEnv | TensorEnv | type[DeviceTask]
+
+class Simulator(Protocol):
+    """Another package's object: Stable-Baselines3's VecEnv, or a task of MuJoCo Playground."""
+
+    def step(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+Recipe: TypeAlias = str | os.PathLike[str] | Callable[[], gym.Env] | type[DeviceTask]
+EnvLike: TypeAlias = Recipe | gym.Env | VectorEnv | TensorEnv | Simulator
 
 
 def can_rebuild(env: EnvLike) -> bool:
     """Whether `env` is a recipe, from which any number of environments can be made."""
-    return not isinstance(env, gym.Env | VectorEnv | TensorEnv)
+    return not (isinstance(env, gym.Env | VectorEnv | TensorEnv) or is_sb3(env))
 
 
 def make_env(env: EnvLike, num_envs: int | None = None, device: DeviceLike = "auto") -> TensorEnv:
-    """Adapt a Gymnasium id, a Doom `.cfg`, a factory, or a single, vector or tensor environment."""
+    """Adapt an id, a Doom `.cfg`, a factory, a task's class, a single, vector or tensor environment, or a simulator."""
     require_count(1, **given(num_envs=num_envs))
     device = resolve_device(device)
-    if can_rebuild(env):
-        return _build(env, num_envs or 1, device)
-    size = env.num_envs if isinstance(env, VectorEnv | TensorEnv) else 1
-    if num_envs not in (None, size):
+    batch = _build(env, num_envs or 1, device) if can_rebuild(env) else _adapt(env, device)
+    if num_envs not in (None, batch.num_envs):
         raise SettingError(
-            f"num_envs is {num_envs}, but the environment given holds {size}. "
+            f"num_envs is {num_envs}, but the environment given holds {batch.num_envs}. "
             "Leave num_envs out, or pass an id or a factory."
         )
+    if resolve_device(batch.device) != device:
+        raise DeviceError(f"The environment is on {batch.device}, not {device}. Build both for one device.")
+    return batch
+
+
+def _adapt(env: Any, device: torch.device) -> TensorEnv:
     if isinstance(env, TensorEnv):
-        if resolve_device(env.device) != device:
-            raise DeviceError(f"The environment is on {env.device}, not {device}. Build both for one device.")
         return env
-    if isinstance(env, gym.Env):
-        return SingleEnvs([env], device)
-    assert isinstance(env, VectorEnv)
-    # Stepping its members directly is faster, needs no filler rows, and lets their state be saved.
-    return SingleEnvs(env.envs, device) if type(env) is SyncVectorEnv else VectorAdapter(env, device)
+    if is_sb3(env):
+        return Sb3Adapter(env, device)
+    if is_maniskill(env):
+        return ManiSkillAdapter(env)
+    if isinstance(env, VectorEnv):
+        if is_pool(env.unwrapped):
+            return PoolAdapter(env, device)
+        # Stepping its members directly is faster, needs no filler rows, and lets their state be saved.
+        return SingleEnvs(env.envs, device) if type(env) is SyncVectorEnv else VectorAdapter(env, device)
+    if not _is_single(env):
+        raise EnvError(
+            f"{type(env.unwrapped).__name__} is a batched simulator with no adapter here. Wrap it in a TensorEnv; "
+            "examples/simulators/ has one for Isaac Lab."
+        )
+    return SingleEnvs([env], device)
+
+
+def _is_single(env: object) -> bool:
+    """Several batched simulators call themselves a `gymnasium.Env` too."""
+    return isinstance(env, gym.Env) and not (is_maniskill(env) or getattr(env.unwrapped, "is_vector_env", False))
 
 
 def _build(recipe: object, count: int, device: torch.device) -> TensorEnv:
@@ -73,16 +102,18 @@ def _build(recipe: object, count: int, device: torch.device) -> TensorEnv:
             ) from error
     if isinstance(recipe, type) and issubclass(recipe, DeviceTask):
         return recipe(count, device=device)
+    if is_playground(recipe):
+        return PlaygroundAdapter(recipe, count)
     if not callable(recipe):
         raise EnvError(f"Expected a Gymnasium id, a factory or an environment, not a {type(recipe).__name__}.")
     with ExitStack() as on_failure:
         envs = []
         for _ in range(count):
             envs.append(env := recipe())
-            if not isinstance(env, gym.Env):
+            if not _is_single(env):
                 raise EnvError(
                     f"The factory must return one gymnasium.Env, not a {type(env).__name__}. "
-                    "Pass a vector or tensor environment itself."
+                    "Pass a vector or tensor environment, or a batched simulator, itself."
                 )
             on_failure.callback(env.close)
         adapter = SingleEnvs(envs, device)
@@ -97,4 +128,4 @@ def _atari(name: str, count: int, device: torch.device) -> TensorEnv:
     except ImportError:
         raise EnvError('Atari needs the atari extra. In the hotloop folder, run: pip install ".[atari]"') from None
     games = gym.make_vec(name, count, stack_num=1, reward_clipping=False, autoreset_mode=AutoresetMode.SAME_STEP)
-    return VectorAdapter(games, device)
+    return _adapt(games, device)

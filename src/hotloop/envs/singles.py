@@ -1,6 +1,6 @@
 """Ordinary Gymnasium environments, stepped one after another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +9,7 @@ import torch
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from hotloop.envs.host import EVERY_ROW, HostEnv, put
+from hotloop.envs.origin import layers
 from hotloop.errors import EnvError
 from hotloop.trees import Tree, tree_leaves, tree_map
 
@@ -67,18 +68,18 @@ class SingleEnvs(HostEnv):
 
     def _state_of(self, i: int) -> dict[str, Any] | None:
         env = self.envs[i]
-        if all(hasattr(layer, "state_dict") or type(layer) in _KNOWN_WRAPPERS for layer in _layers(env)):
-            layers = [_KNOWN_WRAPPERS.get(type(x), type(x)).state_dict(x) for x in _layers(env)]
-            return {"layers": layers, "generator": env.np_random.bit_generator.state}
+        if all(hasattr(layer, "state_dict") or type(layer) in _KNOWN_WRAPPERS for layer in layers(env)):
+            parts = [_KNOWN_WRAPPERS.get(type(x), type(x)).state_dict(x) for x in layers(env)]
+            return {"layers": parts, "generator": env.np_random.bit_generator.state}
         return None if self._began_from[i] is None else {"began_from": self._began_from[i]}
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         for i, (env, saved) in enumerate(zip(self.envs, state["envs"], strict=True)):
             if "layers" in saved:
-                layers = [(_KNOWN_WRAPPERS.get(type(x), type(x)), x) for x in _layers(env)]
-                if len(layers) != len(saved["layers"]) or not all(hasattr(k, "load_state_dict") for k, _ in layers):
+                savers = [(_KNOWN_WRAPPERS.get(type(x), type(x)), x) for x in layers(env)]
+                if len(savers) != len(saved["layers"]) or not all(hasattr(k, "load_state_dict") for k, _ in savers):
                     return False
-                for (kind, layer), part in zip(layers, saved["layers"], strict=True):
+                for (kind, layer), part in zip(savers, saved["layers"], strict=True):
                     kind.load_state_dict(layer, part)
                 env.np_random.bit_generator.state = saved["generator"]
                 for array, rows in zip(tree_leaves(self.host.obs), state["obs"], strict=True):
@@ -119,9 +120,3 @@ class _TimeLimit:
 
 # The wrappers that gymnasium.make adds, and how to save each.
 _KNOWN_WRAPPERS: dict[type, Any] = {OrderEnforcing: _Stateless, PassiveEnvChecker: _Stateless, TimeLimit: _TimeLimit}
-
-
-def _layers(env: gym.Env) -> Iterator[gym.Env]:
-    yield env
-    if isinstance(env, gym.Wrapper):
-        yield from _layers(env.env)

@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from hotloop.envs.host import EVERY_ROW, HostEnv, put
-from hotloop.errors import EnvError, warn
+from hotloop.errors import warn
 from hotloop.trees import Tree, tree_leaves, tree_map
 
 
@@ -19,23 +19,46 @@ class _CopyFinal(gym.Wrapper):
         return (copy.deepcopy(step[0]), *step[1:]) if step[2] or step[3] else step
 
 
+def keep_final_observations(vector: Any) -> None:
+    """A same-step reset holds only a reference to the final observation, which an environment may overwrite."""
+    vector.envs = [x if isinstance(x, _CopyFinal) else _CopyFinal(x) for x in vector.envs]
+
+
 class VectorAdapter(HostEnv):
+    """Where `overlaps` is true, the step is split into `_dispatch` and `_receive`."""
+
     def __init__(self, env: VectorEnv, device: torch.device) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, device)
-        self.env, self.overlaps = env, isinstance(env, AsyncVectorEnv)
+        self.env: Any = env
+        self._name = type(env.unwrapped).__name__
+        self.overlaps, self._in_flight = isinstance(env, AsyncVectorEnv), False
         # Metadata is shared between instances in some releases, so it can name another environment's mode.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         self._awaiting_reset = np.zeros(env.num_envs, dtype=bool)
-        # In same-step mode Gymnasium keeps only a reference to the final observation while it resets, so an
-        # environment that reuses its array overwrites it. In this process we can prevent that; in another, notice it.
+        # In this process we can prevent the loss of a final observation; in another, only notice it.
         members, same_step = env.unwrapped, self.mode is AutoresetMode.SAME_STEP
         self._suspicious = same_step and isinstance(members, AsyncVectorEnv)
         if same_step and isinstance(members, SyncVectorEnv):
-            members.envs = [x if isinstance(x, _CopyFinal) else _CopyFinal(x) for x in members.envs]
+            keep_final_observations(members)
+
+    def _start(self, seed: int) -> tuple[Tree, dict[str, Any]]:
+        return self.env.reset(seed=seed)
+
+    def _dispatch(self, action: Tree) -> None:
+        self.env.step_async(action)
+
+    def _receive(self) -> tuple[Any, ...]:
+        return self.env.step_wait()
+
+    def _finish_step(self) -> tuple[Any, ...]:
+        self._in_flight = False
+        return self._receive() if self.overlaps else self.env.step(self._action)
 
     def _reset(self, seed: int) -> None:
-        obs, info = self.env.reset(seed=seed)
+        if self._in_flight:
+            self._finish_step()  # or its results would be taken for the reset's
+        obs, info = self._start(seed)
         self._awaiting_reset[:] = False
         self.masked = self._offers_mask(info)
         put(self.host.obs, EVERY_ROW, obs)
@@ -43,18 +66,21 @@ class VectorAdapter(HostEnv):
 
     def _send(self, action: Tree) -> None:
         self._action = action
-        if isinstance(self.env, AsyncVectorEnv):
-            self.env.step_async(action)
+        if self.overlaps:
+            self._dispatch(action)
+            self._in_flight = True
 
     def _collect(self) -> None:
-        host, env = self.host, self.env
-        step = env.step_wait() if isinstance(env, AsyncVectorEnv) else env.step(self._action)
-        obs, reward, host.terminated[:], host.truncated[:], info = step
+        host = self.host
+        obs, reward, host.terminated[:], host.truncated[:], info = self._finish_step()
         host.valid[:] = ~self._awaiting_reset
         host.reward[:] = np.where(host.valid, reward, 0)
-        put(host.obs, EVERY_ROW, obs)
-        put(host.next_obs, EVERY_ROW, obs)
         ended = host.terminated | host.truncated
+        put(host.next_obs, EVERY_ROW, obs)
+        if self.mode is AutoresetMode.SAME_STEP and "final_obs" not in info and ended.any():
+            self.warn_of_no_final_observation(self._name)
+            put(host.next_obs, ended, tree_map(lambda x: x[ended], host.obs))
+        put(host.obs, EVERY_ROW, obs)
         self._put_masks(host.legal, ~ended, info)
         host.next_legal[:] = host.legal
         if self.mode is AutoresetMode.NEXT_STEP:
@@ -76,12 +102,7 @@ class VectorAdapter(HostEnv):
         if self.mode is AutoresetMode.DISABLED:
             obs, info = self.env.reset(options={"reset_mask": ended.copy()})
             put(host.obs, ended, tree_map(lambda _, x: x[ended], host.obs, obs))
-        elif "final_obs" not in info:
-            raise EnvError(
-                "The vector environment says that it resets within the same step, but gives no "
-                "info['final_obs']. Declare its true autoreset_mode, or pass an id or a factory instead."
-            )
-        else:
+        elif "final_obs" in info:
             finals = info["final_obs"]  # an object array, or dense arrays in native vector environments
             for i in np.flatnonzero(ended).tolist():
                 final = finals[i] if isinstance(finals, np.ndarray) else tree_map(lambda x: x[i], finals)  # noqa: B023
