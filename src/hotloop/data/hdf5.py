@@ -42,15 +42,16 @@ class Hdf5Source(Source):
             self.close()
             raise
 
+    def expect(self, names: list[str]) -> None:
+        with parsing("The HDF5 file"):
+            self.requests.write(json.dumps(names).encode() + b"\n")
+            self.requests.flush()
+
     def read(self, name: str) -> np.ndarray:
         """Values of varying length come as an array of `bytes`."""
         shape, dtype, _ = self.declared[name]
         array, filled = np.empty(shape, dtype), 0
-        if not array.size:
-            return array
         with parsing(f"'{name}'"):
-            self.requests.write(json.dumps(name).encode() + b"\n")
-            self.requests.flush()
             flat = array.reshape(-1) if dtype.hasobject else array.reshape(-1).view(np.uint8)
             while filled < len(flat):
                 for size in self._reply(f"'{name}'")["sizes"]:

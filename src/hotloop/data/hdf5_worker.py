@@ -1,6 +1,6 @@
 """Reads one HDF5 file for `hotloop.data.hdf5`, in a process of its own, and without importing torch.
 
-It prints the file's index as a line of JSON. Then, for each name that arrives, it sends the array in blocks:
+It prints the file's index as a line of JSON. Then, for each list of names that arrives, it sends the arrays in blocks:
 a line of JSON with the sizes of the pieces, and their bytes. A failure is a line of JSON with an error.
 """
 
@@ -9,6 +9,7 @@ import json
 import math
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -20,33 +21,39 @@ LIBRARY_BYTES = 2**30  # for HDF5's own caches, beside the arrays
 ELSEWHERE = "points outside its place in the file, and such links are never followed. Store the array itself."
 
 
-def main(path: str, patience: float, most_bytes: int) -> None:
-    def still_alive() -> None:
-        # This timer runs in a C thread, so it can end a process that is stuck inside the HDF5 library.
-        faulthandler.dump_traceback_later(patience, exit=True)
+class Watchdog:
+    """Ends the process if it is not fed. Its timer is a C thread, which runs even while HDF5 is stuck."""
 
+    def __init__(self, patience: float) -> None:
+        self.patience, self.fed = patience, -math.inf
+        self.feed()
+
+    def feed(self) -> None:
+        if time.monotonic() - self.fed > self.patience / 30:  # restarting the timer costs more than a small read
+            faulthandler.dump_traceback_later(self.patience, exit=True)
+            self.fed = time.monotonic()
+
+
+def main(path: str, patience: float, most_bytes: int) -> None:
     _limit_memory(most_bytes + LIBRARY_BYTES)
-    still_alive()
+    watchdog = Watchdog(patience)
     file, index = h5py.File(path, "r", locking=False), {}
 
     def describe(name: bytes, link: Any) -> None:
-        still_alive()
+        watchdog.feed()
         if entry := _entry(file, name, link):
             index[name.decode()] = entry
 
     file.id.links.visit(describe, info=True)
     _send({"index": index})
-    faulthandler.cancel_dump_traceback_later()
     for request in sys.stdin.buffer:
-        still_alive()
-        array = h5py.Dataset(h5py.h5d.open(file.id, json.loads(request).encode()), readonly=True)
-        for block in _blocks(array):
-            values = np.asarray(array[block], array.dtype)
-            pieces = [bytes(item) for item in values.flat] if values.dtype.hasobject else [values.tobytes()]
-            faulthandler.cancel_dump_traceback_later()
-            _send({"sizes": [len(piece) for piece in pieces]}, *pieces)
-            still_alive()
-        faulthandler.cancel_dump_traceback_later()
+        for name in json.loads(request):
+            array = h5py.Dataset(h5py.h5d.open(file.id, name.encode()), readonly=True)
+            for block in _blocks(array):
+                watchdog.feed()
+                values = np.asarray(array[block], array.dtype)
+                pieces = [bytes(item) for item in values.flat] if values.dtype.hasobject else [values.tobytes()]
+                _send({"sizes": [len(piece) for piece in pieces]}, *pieces)
 
 
 def _entry(file: h5py.File, name: bytes, link: Any) -> list[Any] | None:
@@ -67,8 +74,8 @@ def _entry(file: h5py.File, name: bytes, link: Any) -> list[Any] | None:
 
 def _blocks(array: h5py.Dataset) -> list[Any]:
     """Runs of rows that hold whole chunks, so that none is unpacked twice."""
-    if not array.shape:
-        return [()]
+    if not array.shape or not array.size:
+        return [()] * array.size
     rows = 256 if array.dtype.hasobject else BLOCK_BYTES // (math.prod(array.shape[1:]) * array.dtype.itemsize)
     if rows >= len(array):
         return [()]

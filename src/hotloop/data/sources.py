@@ -90,10 +90,14 @@ class Source(ABC):
                 raise DatasetError(f"'{name}' {refusal}")
             sizes[name] = math.prod(max(1, n) for n in shape) * dtype.itemsize
         self.budget.spend(sum(sizes.values()), max(sizes, key=sizes.__getitem__, default=""))
+        self.expect(tree_leaves(names))
         return tree_map(lambda name: self.read(name) if name in opaque else numbers(name, self.read(name)), names)
 
     @abstractmethod
     def read(self, name: str) -> np.ndarray: ...
+
+    def expect(self, names: list[str]) -> None:  # noqa: B027
+        """These arrays are about to be read, in this order."""
 
     def close(self) -> None:  # noqa: B027
         """Release the file."""
