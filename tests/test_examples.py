@@ -13,8 +13,9 @@ def test_example(path, tmp_path, monkeypatch, capsys):
     if "doom" in path.name:
         pytest.importorskip("vizdoom")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
     source = re.sub(r"\b\d+(_000)+\b", lambda count: str(int(count[0]) // 50), path.read_text("utf-8"))
-    exec(compile(source.replace("episodes=20", "episodes=1"), path, "exec"), {})
+    exec(compile(source.replace("episodes=20", "episodes=1"), path, "exec"), {"__name__": "__main__"})
     assert re.search(r"return -?\d", capsys.readouterr().out)
 
 

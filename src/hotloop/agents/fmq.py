@@ -23,7 +23,7 @@ from hotloop.runtime.rows import replace_rows
 from hotloop.trees import Tree
 from hotloop.values import soft_value
 
-VECTOR_DEFAULTS = {"lr": 1e-3, "batch_size": 256}
+VECTOR_DEFAULTS = {"lr": 1e-3, "batch_size": 128}
 IMAGE_DEFAULTS = {"lr": 3e-4, "batch_size": 64}
 PUBLISHED: dict[str, Any] = {
     **{"lr": 3e-4, "lr_decay": False, "batch_size": 256, "hidden": (512,) * 4, "time_features": 64, "chunk": 5},
@@ -45,7 +45,7 @@ class FMQ:
     gamma: float = 0.99
     """The discount per step."""
     batch_size: int | None = None
-    """Windows per update: 256, or 64 with images."""
+    """Windows per update: 128, or 64 with images."""
     hidden: tuple[int, ...] = (128, 128)
     """Layer widths of the actor and of each critic, after their encoders."""
     time_features: int = 0
@@ -55,7 +55,7 @@ class FMQ:
     candidates: int = 32
     """Actions among which the critics choose when acting."""
     target_candidates: int | None = None
-    """The same for the critics' target, where they are most of an update's cost: at most 8."""
+    """The same for the critics' target, where they are most of an update's cost: at most 4."""
     teacher: batches.Teacher = "eulerian"
     """What the jumps are distilled from."""
     critics: int | None = None
@@ -120,7 +120,7 @@ class FMQ:
 
     def resolved(self, spec: Spec) -> Any:
         defaults = IMAGE_DEFAULTS if has_image(spec.observation_space) else VECTOR_DEFAULTS
-        others = {"critics": 2 if spec.has_rewards else 0, "target_candidates": min(self.candidates, 8)}
+        others = {"critics": 2 if spec.has_rewards else 0, "target_candidates": min(self.candidates, 4)}
         return check.fill_defaults(self, defaults | others)
 
     def controller(self, spec: Spec) -> "FMQController":

@@ -3,6 +3,7 @@
 A flow is any function `u(obs, x, r, t)`: the average velocity of the jump that takes `x` from time r to t.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -19,9 +20,15 @@ from hotloop.runtime.settings import require_count, require_widths
 Time: TypeAlias = Tensor | float  # one for all rows, or [rows, 1]
 Flow: TypeAlias = Callable[[Any, Tensor, Any, Any], Tensor]
 
+_SLOPE = (8 / math.pi) ** 0.5
+_MANY_VALUES = 2**14
+
 
 def gelu(x: Tensor) -> Tensor:
-    return functional.gelu(x, approximate="tanh")
+    """The tanh form. On a CPU a sigmoid gives the same values in half the time, if no gradient is needed."""
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32 or x.numel() < _MANY_VALUES:
+        return functional.gelu(x, approximate="tanh")
+    return torch.addcmul(x.new_full((), _SLOPE), x, x, value=0.044715 * _SLOPE).mul_(x).sigmoid_().mul_(x)
 
 
 class FlowMapActor(Module):

@@ -13,6 +13,9 @@ from hotloop.runtime import settings as check
 from hotloop.trees import Tree
 from hotloop.values import LogSumExpGrad
 
+# With 32 particles, 4 overshoots a tilted Gaussian's mean by a fifth of the shift, and infinity undershoots it.
+NOISE_RATIO = 20.0
+
 
 class Estimate(NamedTuple):
     value: Tensor  # [states]
@@ -21,7 +24,7 @@ class Estimate(NamedTuple):
 
 
 def weighted_value(
-    flow: Flow, reward: Reward, obs: Tree, x: Tensor, t: float, *, noise_ratio: float = 4.0, **options: Any
+    flow: Flow, reward: Reward, obs: Tree, x: Tensor, t: float, *, noise_ratio: float = NOISE_RATIO, **options: Any
 ) -> Estimate:
     """By importance sampling: go back to a time with `noise_ratio` times the noise, and jump to 1 from there.
 

@@ -29,7 +29,7 @@ class Guided(Search):
     particles: int = 32
     group: int | None = None
     estimator: Literal["weighted", "glass"] = "weighted"
-    noise_ratio: float = 4.0
+    noise_ratio: float = estimators.NOISE_RATIO
     inner_steps: int = 16
 
     needs_diagonal: ClassVar[bool] = True
@@ -109,7 +109,8 @@ class SMC(Search):
         return particles.clipped(draw(particles, x, log_weight))
 
     def _value(self, particles: Particles, x: Tensor, t: float) -> Tensor:
-        z, _, log_weight, _ = estimators.renoised(particles, x.repeat_interleave(self.value_particles, 1), t, 4.0)
+        copies = x.repeat_interleave(self.value_particles, 1)
+        z, _, log_weight, _ = estimators.renoised(particles, copies, t, estimators.NOISE_RATIO)
         log_weight, logits = (part.unflatten(1, (self.particles, -1)) for part in (log_weight, particles.logits(z)))
         value = log_mean_exp(log_weight + logits) - log_mean_exp(log_weight)
         # A particle whose few samples were all forbidden may yet recover, so it takes the worst finite value.

@@ -73,7 +73,8 @@ class Particles:
 
     def at_temperature(self, temperature: float | None, probes: int) -> Self:
         """Without a temperature, each state takes the deviation of the rewards of `probes` of its actions."""
-        return replace(self, temperature=temperature or spread(self.rewards(self.sample(probes))))
+        with torch.inference_mode(False), torch.no_grad():  # a backward pass will need it
+            return replace(self, temperature=temperature or spread(self.rewards(self.sample(probes))))
 
 
 def spread(rewards: Tensor) -> Tensor:

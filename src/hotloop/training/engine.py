@@ -135,15 +135,15 @@ class Engine:
             meter.drain(self.totals)
         return self.totals
 
-    def means(self) -> dict[str, float]:
+    def means(self, with_episodes: bool) -> dict[str, float]:
         """Of every metric since the last call, over all ranks."""
         own, combined = self.drain_meters(), Totals()
-        if self.collector is not None:
+        if self.collector is not None and with_episodes:
             own = self.collector.tally.drain(self.collector.env.reports_success) | own
         self.totals = Totals()
         for totals in self.ranks.gather(own):
             add_totals(combined, totals)
-        episodes = {} if self.collector is None else {"episodes": combined["episode_return"][1]}
+        episodes = {"episodes": combined["episode_return"][1]} if with_episodes else {}
         return episodes | {name: total / count for name, (total, count) in combined.items() if count}
 
     def modules(self) -> dict[str, torch.nn.Module]:

@@ -274,7 +274,7 @@ class Trainer:
     def _log(self, phase: Phase, evaluating: bool = False) -> dict[str, float]:
         row = {"steps": float(self.steps), "updates": float(self.updates)}
         row |= {"pretrained": float(self.pretrained)} if self.pretrained else {}
-        row |= self.engine.means()
+        row |= self.engine.means(with_episodes=phase is self._online)
         then, done_then = self._timed_from
         row[f"{phase.unit}_per_second"] = (phase.done - done_then) / (time.perf_counter() - then)
         phase.logged = phase.done

@@ -1,0 +1,87 @@
+"""Demonstrations pass an obstacle on either side. A flow policy keeps both routes; a Gaussian averages them.
+
+Draws two_routes.png, which needs the viz extra.
+"""
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+import hotloop as hl
+
+RADIUS, CHUNK = 0.3, 5
+
+
+class TwoRoutes(hl.envs.DeviceTask):
+    """From the bottom to the goal at (0, 1), which pays 1. Touching the obstacle in the middle ends the episode."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (2,)), gym.spaces.Box(-1, 1, (2,))
+    start_noise, time_limit = 2, 50
+
+    def start(self, noise):
+        return torch.stack([0.3 * noise[:, 0] - 0.15, -0.65 - 0.1 * noise[:, 1]], 1)
+
+    def advance(self, position, action):
+        position = position + 0.1 * action
+        arrived = position[:, 0].hypot(position[:, 1] - 1) < 0.2
+        return position, arrived.float(), arrived | (position.norm(dim=1) < RADIUS)
+
+
+def demonstrations(episodes=200):
+    rng, played = np.random.default_rng(0), []
+    for episode in range(episodes):
+        path, actions = [rng.uniform([-0.15, -0.75], [0.15, -0.65])], []
+        for waypoint in ([0.65 * (-1) ** episode, -0.2], [0.55 * (-1) ** episode, 0.3], [0, 1]):
+            while (distance := np.linalg.norm(waypoint - path[-1])) > 0.1:
+                actions.append(np.clip(0.9 * (waypoint - path[-1]) / distance + rng.normal(0, 0.1, 2), -1, 1))
+                path.append(path[-1] + 0.1 * actions[-1])
+        played.append({"observations": np.float32(path), "actions": np.float32(actions)})
+    spaces = {"observation_space": TwoRoutes.observation_space, "action_space": TwoRoutes.action_space}
+    return hl.OfflineDataset.from_episodes(played, **spaces)
+
+
+def flow_policy(dataset, updates, seed=0):
+    trainer = hl.Trainer(None, hl.FMQ(chunk=CHUNK, lr=3e-3, batch_size=256), dataset=dataset, seed=seed)
+    trainer.pretrain(updates)
+    return trainer.policy
+
+
+def gaussian_policy(dataset, updates):
+    """The mean of the Gaussian that fits the actions best."""
+    network = hl.nets.MLP(2, (128, 128), 2)
+    optimizer = hl.Adam(network.parameters())
+    for _ in range(updates):
+        batch = dataset.sample(256)
+        optimizer.minimize((network(batch.obs) - batch.action).square().mean())
+    return lambda obs: network(torch.as_tensor(obs)[None])[0].detach().numpy()
+
+
+def play(policy, episodes=50):
+    """Each episode's positions, and a line that sums them up."""
+    played = hl.record(policy, TwoRoutes(episodes, device=getattr(policy, "device", "cpu")), episodes)
+    steps = played.transitions()
+    ends = (steps.terminated | steps.truncated).nonzero()[:-1, 0] + 1
+    paths = [path.numpy() for path in steps.next_obs.tensor_split(ends)]
+    sides = np.array([np.sign(path[:, 0].mean()) * (path[:, 1].max() > 0) for path in paths])
+    success = float(np.mean(played.episode_returns))
+    return paths, f"return {success:.2f}, left {(sides < 0).mean():.0%}, right {(sides > 0).mean():.0%}"
+
+
+def draw(policies, file):
+    from matplotlib import pyplot
+
+    figure, panels = pyplot.subplots(1, len(policies), figsize=(3.2 * len(policies), 3.6), layout="constrained")
+    for panel, (name, policy) in zip(panels, policies.items(), strict=True):
+        paths, summary = play(policy)
+        print(f"{name}: {summary}")
+        for path in paths:
+            panel.plot(*path.T, color="C0", alpha=0.4, linewidth=1)
+        panel.add_patch(pyplot.Circle((0, 0), RADIUS, color="0.6"))
+        panel.add_patch(pyplot.Circle((0, 1), 0.2, color="C2", alpha=0.4))
+        panel.set(title=f"{name}\n{summary}", xlim=(-1, 1), ylim=(-0.9, 1.3), aspect=1, xticks=[], yticks=[])
+    figure.savefig(file, dpi=80)
+
+
+if __name__ == "__main__":
+    data = demonstrations()
+    draw({"Flow map, one step": flow_policy(data, 4_000), "Gaussian": gaussian_policy(data, 2_000)}, "two_routes.png")
