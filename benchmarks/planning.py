@@ -47,9 +47,9 @@ def mlp_model(hidden, device):
 
 
 def our_planner(model, problem):
-    _, population, elites, horizon, iterations = problem
-    bound = torch.ones(ACTION)
-    return CEM(model, -bound, bound, horizon, population=population, elites=elites, iterations=iterations, tolerance=0)
+    """TorchRL's neither smooths nor converges, so both are off here."""
+    sizes = {"population": problem.population, "elites": problem.elites, "iterations": problem.iterations}
+    return CEM(model, [-1] * ACTION, [1] * ACTION, problem.horizon, smoothing=0, tolerance=0, **sizes)
 
 
 def torchrl_plan(model, problem, states):
