@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
-from toys import IMAGE, VECTOR, Anything, Constant, assert_same, trainer
+from toys import IMAGE, VECTOR, Anything, Constant, Counter, assert_same, trainer
 
 import hotloop as hl
 from hotloop.agents.mpc import is_held_out
@@ -69,6 +69,16 @@ def test_actions_are_random_until_there_is_a_model_and_then_for_the_share_epsilo
     assert explored().std(0) == pytest.approx(np.array([4, 10]) / math.sqrt(12), rel=0.05)
     run.pretrain(1)
     assert (explored() != [4, -5]).any(1).mean() == pytest.approx(0.25, abs=0.03)
+
+
+def test_every_member_learns_from_all_of_the_replay(monkeypatch):
+    run, batches = trainer(partial(Counter, 100), quick_mpc(population=2, learning_starts=100)), []
+    run.train(60)
+    monkeypatch.setattr(run.agent, "_update", batches.append)
+    for _ in range(20):
+        run.agent.fit_model()
+    first, second = torch.stack([batch.obs.view(2, -1) for batch in batches], 1)
+    assert not first.equal(second) and first.unique().tolist() == second.unique().tolist() == list(range(60))
 
 
 def test_held_out_transitions_are_measured_but_never_learned_from():

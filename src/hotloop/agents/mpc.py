@@ -22,7 +22,7 @@ from hotloop.planning.world_model import WorldModel
 from hotloop.replay.chunks import ChunkReplay, Chunks
 from hotloop.runtime import Adam, Rng, linear
 from hotloop.runtime import settings as check
-from hotloop.trees import Tree
+from hotloop.trees import Tree, tree_map
 
 PLANS_PER_DIMENSION, DISCRETE_PLANS, PLANS_PER_ELITE = 40, 400, 8
 
@@ -260,7 +260,10 @@ class MPCAgent(Agent):
         yield self.fit_model_offline
 
     def fit_model(self) -> Metrics:
-        return self._update(self.replay.draw(self.rows_per_update))
+        # The replay draws its rows in storage order, which would give each member one period of the run.
+        replay, rows = self.replay, self.rows_per_update
+        shuffled = torch.rand(rows, device=replay.device, generator=replay.rng.generator).argsort()
+        return self._update(tree_map(lambda x: x[shuffled], replay.draw(rows)))
 
     def fit_model_offline(self) -> Metrics:
         return self._update(self.replay.draw_offline(self.rows_per_update))
