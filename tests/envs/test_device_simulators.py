@@ -97,7 +97,7 @@ def test_the_real_maniskill_gives_the_same_steps_bare_and_wrapped():
     assert_same(others, [first, first], tolerance=1e-5)
     assert first.truncated[:, 0].tolist() == [False, False, True] * 2
     assert not first.obs["agent"]["qvel"][2].any() and first.next_obs["agent"]["qvel"][2].any()
-    assert trainer(CPUGymWrapper(bare), small_ppo()).train(8)["episode_length"] == 3
+    assert trainer(CPUGymWrapper(bare), small_ppo(minibatch_size=8)).train(8)["episode_length"] == 3
 
 
 class Data(NamedTuple):

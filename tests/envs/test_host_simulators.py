@@ -32,7 +32,8 @@ def pong(**options):
 
 
 def cartpole_pool(**options):
-    envpool = pytest.importorskip("envpool", exc_type=ImportError)
+    pytest.importorskip("envpool_assets")  # without it, importing envpool raises FileNotFoundError
+    envpool = pytest.importorskip("envpool")
     return envpool.make("CartPole-v1", env_type="gymnasium", num_envs=2, seed=0, **options)
 
 
