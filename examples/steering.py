@@ -10,7 +10,10 @@ def keep_right(obs, actions):
     return actions[:, :, 0].sum(1) * (obs[:, 1] < -0.5)
 
 
+def steered(policy):
+    return policy.with_options(search=hl.flow.Guided(temperature=1.5), reward=keep_right)
+
+
 if __name__ == "__main__":
     policy = flow_policy(demonstrations(), 4_000)
-    guided = policy.with_options(search=hl.flow.Guided(temperature=1.5), reward=keep_right)
-    draw({"As trained": policy, "Guided": guided}, "steering.png")
+    draw({"As trained": policy, "Guided": steered(policy)}, "steering.png")

@@ -9,7 +9,7 @@ import torch
 
 import hotloop as hl
 
-RADIUS, CHUNK = 0.3, 5
+RADIUS, CHUNK = 0.3, 8
 
 
 class TwoRoutes(hl.envs.DeviceTask):
@@ -19,7 +19,7 @@ class TwoRoutes(hl.envs.DeviceTask):
     start_noise, time_limit = 2, 50
 
     def start(self, noise):
-        return torch.stack([0.3 * noise[:, 0] - 0.15, -0.65 - 0.1 * noise[:, 1]], 1)
+        return torch.stack([0.1 * noise[:, 0] - 0.05, -0.65 - 0.1 * noise[:, 1]], 1)
 
     def advance(self, position, action):
         position = position + 0.1 * action
@@ -30,7 +30,7 @@ class TwoRoutes(hl.envs.DeviceTask):
 def demonstrations(episodes=200):
     rng, played = np.random.default_rng(0), []
     for episode in range(episodes):
-        path, actions = [rng.uniform([-0.15, -0.75], [0.15, -0.65])], []
+        path, actions = [rng.uniform([-0.05, -0.75], [0.05, -0.65])], []
         for waypoint in ([0.65 * (-1) ** episode, -0.2], [0.55 * (-1) ** episode, 0.3], [0, 1]):
             while (distance := np.linalg.norm(waypoint - path[-1])) > 0.1:
                 actions.append(np.clip(0.9 * (waypoint - path[-1]) / distance + rng.normal(0, 0.1, 2), -1, 1))
@@ -46,25 +46,37 @@ def flow_policy(dataset, updates, seed=0):
     return trainer.policy
 
 
-def gaussian_policy(dataset, updates):
-    """The mean of the Gaussian that fits the actions best."""
-    network = hl.nets.MLP(2, (128, 128), 2)
-    optimizer = hl.Adam(network.parameters())
-    for _ in range(updates):
-        batch = dataset.sample(256)
-        optimizer.minimize((network(batch.obs) - batch.action).square().mean())
-    return lambda obs: network(torch.as_tensor(obs)[None])[0].detach().numpy()
+class GaussianPolicy:
+    """Plays the mean of the Gaussian that fits the same chunks best."""
+
+    def __init__(self, dataset, updates):
+        self.network, self.pending = hl.nets.MLP(2, (128, 128), 2 * CHUNK), []
+        optimizer = hl.Adam(self.network.parameters())
+        for _ in range(updates):
+            batch = dataset.sample(256, chunk=CHUNK)
+            optimizer.minimize((self.network(batch.obs) - batch.action).square().mean())
+
+    def reset(self):
+        self.pending = []
+
+    def act_batch(self, obs):
+        self.pending = self.pending or list(self.network(obs).detach().split(2, 1))
+        return self.pending.pop(0)
 
 
-def play(policy, episodes=50):
-    """Each episode's positions, and a line that sums them up."""
-    played = hl.record(policy, TwoRoutes(episodes, device=getattr(policy, "device", "cpu")), episodes)
-    steps = played.transitions()
-    ends = (steps.terminated | steps.truncated).nonzero()[:-1, 0] + 1
-    paths = [path.numpy() for path in steps.next_obs.tensor_split(ends)]
-    sides = np.array([np.sign(path[:, 0].mean()) * (path[:, 1].max() > 0) for path in paths])
-    success = float(np.mean(played.episode_returns))
-    return paths, f"return {success:.2f}, left {(sides < 0).mean():.0%}, right {(sides > 0).mean():.0%}"
+def play(policy, episodes=50, seed=0):
+    """The positions, [time, episodes, 2], and the shares of episodes that arrive, go left and go right."""
+    env, arrived, playing = TwoRoutes(episodes, device="cpu"), torch.zeros(episodes), torch.ones(episodes, dtype=bool)
+    paths = [env.reset(seed)[0].clone()]
+    policy.reset()
+    while playing.any():
+        outcome = env.step(policy.act_batch(paths[-1]).cpu())
+        paths.append(torch.where(playing[:, None], outcome.next_obs, paths[-1]))
+        arrived += outcome.reward * playing
+        playing &= ~(outcome.terminated | outcome.truncated)
+    paths = torch.stack(paths)
+    side = paths[:, :, 0].mean(0) * (paths[-1, :, 1] > 0)
+    return paths, [share.float().mean().item() for share in (arrived, side < 0, side > 0)]
 
 
 def draw(policies, file):
@@ -72,10 +84,10 @@ def draw(policies, file):
 
     figure, panels = pyplot.subplots(1, len(policies), figsize=(3.2 * len(policies), 3.6), layout="constrained")
     for panel, (name, policy) in zip(panels, policies.items(), strict=True):
-        paths, summary = play(policy)
+        paths, shares = play(policy)
+        summary = "return {:.2f}, left {:.0%}, right {:.0%}".format(*shares)
         print(f"{name}: {summary}")
-        for path in paths:
-            panel.plot(*path.T, color="C0", alpha=0.4, linewidth=1)
+        panel.plot(*paths.unbind(2), color="C0", alpha=0.4, linewidth=1)
         panel.add_patch(pyplot.Circle((0, 0), RADIUS, color="0.6"))
         panel.add_patch(pyplot.Circle((0, 1), 0.2, color="C2", alpha=0.4))
         panel.set(title=f"{name}\n{summary}", xlim=(-1, 1), ylim=(-0.9, 1.3), aspect=1, xticks=[], yticks=[])
@@ -84,4 +96,4 @@ def draw(policies, file):
 
 if __name__ == "__main__":
     data = demonstrations()
-    draw({"Flow map, one step": flow_policy(data, 4_000), "Gaussian": gaussian_policy(data, 2_000)}, "two_routes.png")
+    draw({"Flow map, one step": flow_policy(data, 4_000), "Gaussian": GaussianPolicy(data, 2_000)}, "two_routes.png")

@@ -131,6 +131,17 @@ def small_ppo(**settings):
     return hl.PPO(**base | {"memory_size": 8} | settings)
 
 
+def small_fmq(**settings):
+    base = {"hidden": (16,), "batch_size": 16, "candidates": 4, "capacity": 150, "learning_starts": 20}
+    return hl.FMQ(**base | settings)
+
+
+def random_play(env="Pendulum-v1", episodes=2):
+    space = hl.envs.make_env(env, device="cpu").action_space
+    space.seed(0)
+    return hl.record(lambda obs: space.sample(), env, episodes)
+
+
 def trainer(env, algorithm, **options):
     return hl.Trainer(env, algorithm, **{"device": "cpu", "progress": False} | options)
 

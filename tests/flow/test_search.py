@@ -21,6 +21,10 @@ def moments(search, reward=None, count=40_000, clip=True, flow=None):
     return [actions.mean().item(), actions.std().item()]
 
 
+def name_of(search):
+    return type(search).__name__
+
+
 def bound(count=1):
     return Particles(Gaussian(), linear_reward(2), states(count), states(count), 1, seeded(), False)
 
@@ -58,9 +62,7 @@ def test_the_beam_takes_twenty_actor_rows_and_keeps_the_best_children():
     assert sum(rows) == 20 * 1000
 
 
-@pytest.mark.parametrize(
-    "search", [BestOfN(), Softmax(), BeamSearch(), Guided(), SMC()], ids=lambda x: type(x).__name__
-)
+@pytest.mark.parametrize("search", [BestOfN(), Softmax(), BeamSearch(), Guided(), SMC()], ids=name_of)
 def test_each_state_gets_its_own_answer_in_any_mode(search):
     signs = torch.tensor([1.0, -1.0]).repeat(50)[:, None]
     with torch.inference_mode():
@@ -68,7 +70,7 @@ def test_each_state_gets_its_own_answer_in_any_mode(search):
     assert actions[::2].mean() > 0.55 and actions[1::2].mean() < 0.05 and actions.abs().max() <= 1
 
 
-@pytest.mark.parametrize("search", [BestOfN(), Softmax(), BeamSearch(step=0), SMC()], ids=lambda x: type(x).__name__)
+@pytest.mark.parametrize("search", [BestOfN(), Softmax(), BeamSearch(step=0), SMC()], ids=name_of)
 def test_nan_ranks_last(search):
     def reward(obs, action):
         return torch.where(action[:, 0] > 0.3, math.nan, action[:, 0] / 10)

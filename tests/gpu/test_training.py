@@ -1,4 +1,4 @@
-"""Whole trainers, with DQN, PPO and the ConvNet."""
+"""Whole trainers, with DQN, PPO, FMQ and the ConvNet."""
 
 import os
 import subprocess
@@ -18,6 +18,7 @@ from toys import (
     assert_same,
     savable_cartpole,
     small_dqn,
+    small_fmq,
     small_ppo,
     snapshot,
     trainer,
@@ -35,6 +36,9 @@ CASES = {
     "ppo": (savable_cartpole, small_ppo()),
     "ppo-recurrent-masked": (partial(paying, masked=True), small_ppo(recurrent=True)),
     "ppo-nested": (partial(paying, NESTED, MIXED_ACTIONS), small_ppo(actor_keys=("camera",), normalize_pixels=True)),
+    "fmq": ("Pendulum-v1", small_fmq(chunk=3, updates_per_step=0.1)),
+    "dqn-on-device": ("hotloop/CartPole-v1", small_dqn()),
+    "ppo-on-device": ("hotloop/Pendulum-v1", small_ppo()),
 }
 
 
@@ -57,7 +61,8 @@ def test_an_update_is_one_launch_and_makes_no_host_sync(cuda, case):
     run = trainer(*case, num_envs=4, device=cuda)
     run.train(320)
     torch.cuda.synchronize()
-    graphs = [graph for _, graph in run._work.values()] + [run.collector._captured_decide]
+    collector, often = run.engine.collector, (graph for _, graph in run.engine._work.values() if graph._launch)
+    graphs = [*often, collector.round or collector.captured_decide]
     with torch.profiler.profile() as profile:
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -144,7 +149,7 @@ def test_a_resumed_run_equals_the_unbroken_one(device, algorithm, tmp_path):
 def test_loading_a_state_reaches_the_captured_update(device):
     run = trainer(savable_cartpole, small_dqn(), device=device)
     run.train(100)
-    update, saved = run._work[run.agent.update][1], snapshot(run.agent)
+    update, saved = run.engine._work[run.agent.update][1], snapshot(run.agent)
     update()
     expected = snapshot(run.agent)
     update()

@@ -1,15 +1,18 @@
-"""The four graph checks pass on the shipped agents, and each fails on a planted bug."""
+"""The checks pass on the shipped agents, and each fails on a planted bug."""
 
+import runpy
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
-from toys import IMAGE, MIXED_ACTIONS, NESTED, Anything, small_dqn, small_ppo
+from toys import IMAGE, MIXED_ACTIONS, NESTED, Anything, random_play, small_dqn, small_fmq, small_ppo
 
 import hotloop as hl
 from hotloop.agents.dqn import DQNAgent
-from hotloop.errors import CaptureError, SettingError
-from hotloop.testing import CHECKS, check_agent
+from hotloop.errors import CaptureError, CheckpointError, SettingError
+from hotloop.testing import check_agent
+from hotloop.testing.checks import CHECKS, Trial
 
 paying = partial(Anything, pay=lambda obs, action: 1.0)
 AGENTS = {
@@ -24,6 +27,16 @@ AGENTS = {
 def test_the_agents_pass(name):
     algorithm, env, steps = AGENTS[name]
     assert check_agent(algorithm, env, steps=steps) is None
+
+
+def test_fmq_passes_in_both_phases():
+    algorithm = small_fmq(chunk=2, anchor_tau=0.1, learning_starts=0)
+    assert check_agent(algorithm, "hotloop/Pendulum-v1", steps=12, dataset=random_play()) is None
+
+
+def test_the_sac_example_passes():
+    sac = runpy.run_path(Path(__file__).parents[2] / "examples" / "sac.py")["SAC"]
+    assert check_agent(sac(hidden=(8,), learning_starts=4, capacity=50), "Pendulum-v1", steps=16) is None
 
 
 class HostRead(DQNAgent):
@@ -62,6 +75,15 @@ class RareBranch(DQNAgent):
         return super().update()
 
 
+class Unsaved(DQNAgent):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.size = torch.ones((), device=self.device)
+
+    def loss(self, predicted, target):
+        return super().loss(predicted, target / self.size.mul_(1.1))
+
+
 def with_agent(agent):
     class Planted(hl.DQN):
         def build(self, spec, run):
@@ -71,23 +93,24 @@ def with_agent(agent):
 
 
 @pytest.mark.parametrize(
-    ("agent", "caught_by"),
+    ("agent", "caught_by", "line"),
     [
-        (HostRead, {"guard", "meta", "replay"}),
-        (FrozenNumber, {"replay"}),
-        (ReboundTensor, {"replay", "host state"}),
-        (StrayTensor, {"meta"}),
-        (RareBranch, {"host state"}),
+        (HostRead, {"guard", "meta", "replay"}, "target.max().item()"),
+        (FrozenNumber, {"replay"}, "target / self.scale"),
+        (ReboundTensor, {"replay", "host state"}, "agent.target.head.weight0"),
+        (StrayTensor, {"meta"}, "* self.scale"),
+        (RareBranch, {"host state"}, "self.calls += 1"),
+        (Unsaved, {"resume"}, "self.size = torch.ones"),
     ],
 )
-def test_a_planted_bug_is_caught(agent, caught_by):
-    failed = set()
+def test_a_planted_bug_is_caught_at_its_line(agent, caught_by, line):
+    failed = {}
     for name, check in CHECKS.items():
         try:
-            check(with_agent(agent), "CartPole-v1", 80)
-        except CaptureError:
-            failed.add(name)
-    assert failed == caught_by
+            check(Trial(with_agent(agent), "CartPole-v1", 80))
+        except (CaptureError, CheckpointError) as error:
+            failed[name] = str(error)
+    assert failed.keys() == caught_by and line in next(iter(failed.values()))
 
 
 def test_a_run_too_short_to_check_is_refused():

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from hotloop.errors import CaptureError
+from hotloop.runtime.lines import current_line
 from hotloop.trees import tree_leaves
 
 P = ParamSpec("P")
@@ -85,7 +86,7 @@ class Guard(TorchDispatchMode):
     def refuse(self, operation: object, reason: str) -> NoReturn:
         raise CaptureError(
             f"{self.name} cannot be captured: {getattr(operation, '__name__', operation)} {reason}. "
-            f"Keep the step on the device with fixed shapes, or run it uncaptured ({self.way_out})."
+            f"Keep the step on the device with fixed shapes, or run it uncaptured ({self.way_out}).{current_line()}"
         )
 
     def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,5 +1,5 @@
 """Checks that an agent is fit for CUDA graphs, on a machine with no GPU."""
 
-from hotloop.testing.checks import CHECKS, check_agent
+from hotloop.testing.checks import check_agent
 
-__all__ = ["CHECKS", "check_agent"]
+__all__ = ["check_agent"]

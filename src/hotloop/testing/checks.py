@@ -1,116 +1,190 @@
-"""Four checks that together find what would break a CUDA graph. None of them is enough alone."""
+"""Five checks that together find what would break a CUDA graph or a resume. None of them is enough alone."""
 
+import dataclasses
+import tempfile
+import warnings
 from collections.abc import Callable
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hotloop.contract import Algorithm, Clock, Run
+from hotloop.data import OfflineDataset
 from hotloop.envs import EnvLike, Outcome, TensorEnv
 from hotloop.envs.make import can_rebuild
-from hotloop.errors import CaptureError, SettingError
+from hotloop.errors import CaptureError, CheckpointError, HotloopWarning, SettingError
 from hotloop.runtime.graphs import WARM_UP_CALLS, Captured
 from hotloop.runtime.guard import Guard
+from hotloop.runtime.lines import line_that_sets
 from hotloop.runtime.seeds import seeded
-from hotloop.testing.recorded import Recorded
+from hotloop.testing.recorded import Compared, Recorded
 from hotloop.training import Trainer
 from hotloop.training.collector import Collector
 from hotloop.training.engine import Mode
+from hotloop.training.shards import shard_of
 from hotloop.trees import Tree, tree_items, tree_map
 
+_OFFLINE_UPDATES = 12
 
-def check_agent(algorithm: Algorithm, env: EnvLike, *, steps: int = 3000) -> None:
-    """Train for `steps` on the CPU under each of `CHECKS`, and raise `CaptureError` at the first failure.
+
+class Trial(NamedTuple):
+    algorithm: Algorithm
+    env: EnvLike
+    steps: int
+    dataset: OfflineDataset | None = None
+
+    def trainer(self, capture: bool | type[Captured]) -> Trainer:
+        lengths = {"total_steps": self.steps, "pretrain_updates": self.dataset and _OFFLINE_UPDATES}
+        options: dict[str, Any] = lengths | {"device": "cpu", "capture": capture, "progress": False}
+        return Trainer(self.env, self.algorithm, dataset=self.dataset, **options)
+
+    def run(self, trainer: Trainer, steps: int | None = None) -> Trainer:
+        if self.dataset is not None:
+            trainer.pretrain()
+        trainer.train(steps)
+        return trainer
+
+
+def check_agent(
+    algorithm: Algorithm, env: EnvLike, *, steps: int = 3000, dataset: OfflineDataset | None = None
+) -> None:
+    """Train for `steps` on the CPU under each of `CHECKS`, and raise at the first failure, naming the line.
 
     `env` is an id or a factory. Choose settings with which every kind of update comes early and often.
     """
     if not can_rebuild(env):
         raise SettingError("check_agent builds several trainers, so env must be an id or a factory.")
     for check in CHECKS.values():
-        check(algorithm, env, steps)
+        check(Trial(algorithm, env, steps, dataset))
 
 
-def check_guard(algorithm: Algorithm, env: EnvLike, steps: int) -> None:
+def check_guard(trial: Trial) -> None:
     """Finds host reads and host data."""
-    with _trainer(algorithm, env, steps, Captured) as trainer:
-        trainer.train()
-    if trainer.updates <= WARM_UP_CALLS + 1:
-        raise SettingError(f"{steps} steps gave {trainer.updates} updates, too few to check. Raise steps.")
+    with trial.trainer(Captured) as trainer:
+        if trial.run(trainer).updates - trainer.pretrained <= WARM_UP_CALLS + 1:
+            raise SettingError(f"{trial.steps} steps gave {trainer.updates} updates, too few to check. Raise steps.")
 
 
-def check_host_state(algorithm: Algorithm, env: EnvLike, steps: int) -> None:
+def check_host_state(trial: Trial) -> None:
     """Finds Python counters and rebound tensors, which also betrays rare branches."""
 
     class Watched(Captured):
         def __call__(self, *args: Tree) -> Tree:
-            before = _host_state(trainer.agent)
+            before = _addresses(trainer.agent)
             outputs = self.fn(*args)
-            for name, value in _host_state(trainer.agent).items():
-                if before.get(name) != value:
+            for member, value in _addresses(trainer.agent).items():
+                if before.get(member) != value:
                     raise CaptureError(
-                        f"{self.name} changes {name} on the host, which a graph would not repeat. "
-                        "Keep it in a buffer, and change that in place."
+                        f"{self.name} changes {member.path} on the host, which a graph would not repeat. "
+                        f"Keep it in a buffer, and change that in place.{member.line(trainer.agent)}"
                     )
             return outputs
 
-    with _trainer(algorithm, env, steps, Watched) as trainer:
-        trainer.train()
+    with trial.trainer(Watched) as trainer:
+        trial.run(trainer)
 
 
-def check_replay(algorithm: Algorithm, env: EnvLike, steps: int) -> None:
-    """Finds frozen Python values: a run on recorded operations must equal an eager one, bit for bit."""
-    states = []
-    for capture in (False, Recorded):
-        with _trainer(algorithm, env, steps, capture) as trainer:
-            trainer.train()
-        states.append(trainer.agent.state_dict())
-    for name, eager in states[0].items():
-        if not torch.allclose(eager, states[1][name], rtol=0, atol=0, equal_nan=True):
-            raise CaptureError(
-                f"{name} comes out differently when the steps are replayed as a graph. Something that changes "
-                "is a Python value or is rebound: keep it in a tensor, and change that in place."
-            )
-
-
-def check_meta(algorithm: Algorithm, env: EnvLike, steps: int) -> None:
+def check_meta(trial: Trial) -> None:
     """Finds stray CPU tensors, by running everything once on the meta device."""
-    meta = torch.device("meta")
-    with _trainer(algorithm, env, steps, False) as trainer:
+    meta, steps = torch.device("meta"), trial.steps
+    with trial.trainer(False) as trainer:
         collector: Any = trainer.engine.collector
         still = _StillEnv(tree_map(lambda x: x.to(meta), collector.env.step(collector.decide()[1])))
     task, start = trainer.policy.task, still.reset(0)
+    offline = trial.dataset and shard_of(trial.dataset, task, trainer.ranks)
     with seeded(0):
-        agent = algorithm.build(task.spec(), Run(meta, still.num_envs, 0)).eval()
+        agent = trial.algorithm.build(task.spec(), Run(meta, still.num_envs, 0, offline)).eval()
     agent.anneal(Clock(0, 0, steps))
     Collector(still, agent, task, start, 0, meta, Mode(_OnMeta)).step()
-    clocks = (Clock(now, now + still.num_envs, steps) for now in range(0, steps, still.num_envs))
-    for work in dict.fromkeys(work for clock in clocks for work in agent.due(clock)):
+    due = [agent.due(Clock(now, now + still.num_envs, steps)) for now in range(0, steps, still.num_envs)]
+    due += [agent.due_offline(Clock(now, now + 1, _OFFLINE_UPDATES)) for now in range(_OFFLINE_UPDATES) if offline]
+    for work in dict.fromkeys(work for each in due for work in each):
         _OnMeta(work)()
 
 
-CHECKS: dict[str, Callable[[Algorithm, EnvLike, int], None]] = {
+def check_replay(trial: Trial) -> None:
+    """Finds frozen Python values: a run on recorded operations must equal an eager one, bit for bit."""
+    with trial.trainer(False) as eager, trial.trainer(Recorded) as replayed:
+        name = _first_difference(trial.run(eager).agent, trial.run(replayed).agent)
+    if name is not None:
+        with trial.trainer(Compared) as compared:  # slower, but it can tell the line
+            trial.run(compared)
+        raise CaptureError(
+            f"{name} comes out differently when the steps are replayed as a graph. Something that changes "
+            "is a Python value or is rebound: keep it in a tensor, and change that in place."
+        )
+
+
+def check_resume(trial: Trial) -> None:
+    """Finds state that no checkpoint holds: a run that is saved and loaded must go on like the original."""
+    with trial.trainer(False) as original, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", HotloopWarning)  # that episodes restart, as they do here for both
+        trial.run(original, trial.steps // 2).save(folder)
+        options: dict[str, Any] = {"device": "cpu", "capture": False, "progress": False}
+        with Trainer.load(folder, trial.env, algorithm=trial.algorithm, **options) as resumed:
+            for trainer in (original, resumed):
+                trainer.engine.restart_episodes(trainer.steps)
+            held = _members(resumed.agent)
+            lost = [member for member, value in _members(original.agent).items() if not _same(value, held.get(member))]
+            name = _first_difference(trial.run(original).agent, trial.run(resumed).agent)
+    if name is not None:
+        suspects = " or ".join(member.path for member in lost[:5]) or "a global generator, or an object's own state"
+        raise CheckpointError(
+            f"After a save and a load, {name} comes out differently. The checkpoint lacks {suspects}. Keep what "
+            f"changes in a buffer, an hl.Adam or a hotloop.runtime.Rng.{lost[0].line(original.agent) if lost else ''}"
+        )
+
+
+CHECKS: dict[str, Callable[[Trial], None]] = {
     "guard": check_guard,
     "host state": check_host_state,
     "meta": check_meta,
     "replay": check_replay,
+    "resume": check_resume,
 }
 
 
-def _trainer(algorithm: Algorithm, env: EnvLike, steps: int, capture: bool | type[Captured]) -> Trainer:
-    return Trainer(env, algorithm, total_steps=steps, device="cpu", capture=capture, progress=False)
+@dataclasses.dataclass(frozen=True)
+class _Member:
+    module: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return ".".join(part for part in ("agent", self.module, self.name) if part)
+
+    def line(self, agent: nn.Module) -> str:
+        return line_that_sets(type(agent.get_submodule(self.module)), self.name.partition("/")[0])
 
 
-def _host_state(agent: nn.Module) -> dict[str, Any]:
-    """Every Python number, and the address of every tensor, that the agent's modules hold."""
-    state: dict[str, Any] = {}
-    for prefix, module in agent.named_modules(prefix="agent"):
+def _members(agent: nn.Module) -> dict[_Member, Any]:
+    """Every number, tensor and generator that the agent's modules hold."""
+    found = {}
+    for prefix, module in agent.named_modules():
         members = vars(module) | module._parameters | module._buffers
-        for path, leaf in tree_items({k: v for k, v in members.items() if k not in ("_parameters", "_buffers")}):
-            if isinstance(leaf, Tensor | Number | str):
-                state[f"{prefix}.{path}"] = leaf.data_ptr() if isinstance(leaf, Tensor) else repr(leaf)
-    return state
+        for name, leaf in tree_items({k: v for k, v in members.items() if k not in ("_parameters", "_buffers")}):
+            if isinstance(leaf, Tensor | Number | str | torch.Generator):
+                found[_Member(prefix, name)] = leaf
+    return found
+
+
+def _addresses(agent: nn.Module) -> dict[_Member, Any]:
+    return {member: x.data_ptr() if isinstance(x, Tensor) else repr(x) for member, x in _members(agent).items()}
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Generator) and isinstance(second, torch.Generator):
+        first, second = first.get_state(), second.get_state()
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.shape == second.shape and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+    return repr(first) == repr(second)
+
+
+def _first_difference(first: nn.Module, second: nn.Module) -> str | None:
+    other = second.state_dict()
+    return next((name for name, tensor in first.state_dict().items() if not _same(tensor, other[name])), None)
 
 
 class _MetaGuard(Guard):

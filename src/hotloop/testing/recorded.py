@@ -1,12 +1,17 @@
 """A stand-in for a CUDA graph on the CPU: it repeats recorded operations, and never the Python round them."""
 
 from collections.abc import Callable
+from numbers import Number
+from typing import Any
 
 import torch
 
-from hotloop.runtime.graphs import Captured
+from hotloop.errors import CaptureError
+from hotloop.runtime.graphs import WARM_UP_CALLS, Captured
+from hotloop.runtime.guard import Guard, guarded
+from hotloop.runtime.lines import current_line
 from hotloop.runtime.tape import Recorder
-from hotloop.trees import Tree
+from hotloop.trees import Tree, tree_leaves
 
 
 class Recorded(Captured):
@@ -25,3 +30,38 @@ class Recorded(Captured):
                 operation.repeat()
 
         return replay, outputs
+
+
+class Compared(Captured):
+    """Runs eagerly, and names the first line whose operations change from one call to the next."""
+
+    _last: list[tuple[str, str]] | None = None
+
+    def __call__(self, *args: Tree) -> Tree:
+        if guarded():
+            return self.fn(*args)
+        describer = _Describer(self.name)
+        with describer.watching():
+            outputs = self.fn(*args)
+        self.warm_calls += 1
+        if self._last is not None and self.warm_calls > WARM_UP_CALLS + 1:
+            for (was, _), (now, line) in zip(self._last, describer.operations, strict=False):
+                if was != now:
+                    raise CaptureError(
+                        f"{self.name} ran {was} and later {now}, but a graph would repeat the first. "
+                        f"Keep a value that changes in a tensor, and change that in place.{line}"
+                    )
+        self._last = describer.operations
+        return outputs
+
+
+class _Describer(Guard):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.operations: list[tuple[str, str]] = []
+
+    def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(operation, torch._ops.OpOverload):
+            numbers = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Number)]
+            self.operations.append((f"{operation.__name__} with {numbers}", current_line()))
+        return super().run(operation, args, kwargs)

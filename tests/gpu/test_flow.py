@@ -1,0 +1,67 @@
+"""FMQ in both phases, and the searches."""
+
+from functools import partial
+
+import pytest
+import torch
+from gaussians import Gaussian, linear_reward
+from toys import assert_same, random_play, small_fmq, trainer
+
+import hotloop as hl
+from hotloop.flow import SMC, BeamSearch, BestOfN, Guided, Softmax
+
+ENV = "hotloop/Pendulum-v1"
+CASES = {
+    "eulerian": small_fmq(learning_starts=0),
+    "lagrangian": small_fmq(teacher="lagrangian", chunk=3, time_features=4, soft_temperature=1.0, anchor_tau=0.1),
+    "progressive": small_fmq(teacher="progressive", diagonal_weight=1.0, distillation_weight=1.0),
+}
+
+
+@pytest.fixture(scope="module")
+def build():
+    return partial(trainer, ENV, dataset=random_play(), pretrain_updates=12, total_steps=32, num_envs=2)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_captured_equals_eager(device, build, name):
+    def run(capture):
+        run = build(CASES[name], device=device, capture=capture)
+        run.pretrain(), run.train()
+        return run.agent.state_dict()
+
+    assert_same(run(True), run(False))
+
+
+def test_an_offline_update_is_one_launch(cuda, build):
+    run = build(small_fmq(), device=cuda)
+    run.pretrain()
+    with torch.profiler.profile() as profile:
+        run.engine._work[run.agent.offline_update][1]()
+    names = [event.name for event in profile.events()]
+    assert names.count("cudaGraphLaunch") == 1 and "aten::addmm" not in names
+
+
+@pytest.mark.parametrize(("updates", "steps"), [(5, 0), (12, 0), (12, 10), (12, 26)])
+def test_a_run_resumes_exactly_in_either_phase_and_between_them(device, build, updates, steps, tmp_path):
+    run = build(CASES["lagrangian"], device=device)
+    run.pretrain(updates), run.train(steps)
+    run.save(tmp_path)
+    resumed = hl.Trainer.load(tmp_path, device=device, progress=False)
+    for each in (run, resumed):
+        each.pretrain(), each.train()
+    assert_same(resumed.agent.state_dict(), run.agent.state_dict())
+    assert resumed.updates == run.updates == 24
+
+
+@pytest.mark.parametrize(
+    "search",
+    [BestOfN(), Softmax(), BeamSearch(), Guided(steps=3), SMC(steps=2, inner_steps=2)],
+    ids=lambda search: type(search).__name__,
+)
+def test_a_search_can_be_captured(device, search):
+    obs, generators = torch.zeros(8, 1, device=device), [torch.Generator(device).manual_seed(0) for _ in range(2)]
+    eager, other = (partial(search, Gaussian(2), linear_reward(1), generator=own) for own in generators)
+    captured = hl.capture(other)
+    for _ in range(6):
+        assert_same(captured(obs), eager(obs))

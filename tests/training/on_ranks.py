@@ -1,0 +1,83 @@
+"""An ordinary script, which test_ranks.py starts under torchrun. Each rank reports into the folder it is given."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from toys import random_play, small_dqn, small_fmq, small_ppo, trainer
+
+import hotloop as hl
+from hotloop.errors import RankError
+
+FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
+CASES = {
+    "dqn": ("hotloop/CartPole-v1", small_dqn(), None),
+    "ppo": ("hotloop/CartPole-v1", small_ppo(), None),
+    "fmq": ("hotloop/Pendulum-v1", small_fmq(updates_per_step=0.1), random_play()),
+    "mpc": (
+        "hotloop/Pendulum-v1",
+        hl.MPC(horizon=2, population=4, elites=2, iterations=1, hidden=(8,), learning_starts=100),
+        None,
+    ),
+}
+
+
+def report(name, tensors):
+    save_file({key: x.detach().clone().contiguous() for key, x in tensors.items()}, FOLDER / f"{name}-{RANK}")
+
+
+def train_save_and_resume(name, env, algorithm, dataset):
+    run = trainer(env, algorithm, dataset=dataset, num_envs=4, total_steps=256, run_dir=FOLDER / name, log_every=64)
+    if dataset:
+        run.pretrain(5)
+    run.train(136)
+    run.save(FOLDER / f"{name}-checkpoint")
+    run.train()
+    resumed = hl.Trainer.load(FOLDER / f"{name}-checkpoint", run_dir=None, progress=False)
+    resumed.train()
+    report(name, run.agent.state_dict())
+    report(f"{name}-resumed", resumed.agent.state_dict())
+
+
+def one_gradient():
+    agent = trainer("CartPole-v1", small_dqn(learning_starts=1000), total_steps=64)
+    agent.train()
+    agent = agent.agent
+    batch = agent.replay.draw(16)
+    agent.replay.draw = lambda size: batch
+    agent.update()
+    report("gradient", batch.data | {"gradient": agent.optimizer.mean})
+
+
+def refusals():
+    try:
+        trainer("CartPole-v1", small_dqn(gamma=0.9 + RANK / 100))
+    except RankError as error:
+        (FOLDER / f"refused-{RANK}").write_text(str(error))
+    run = trainer("hotloop/CartPole-v1", small_ppo(), log_every=128, total_steps=10**6)
+    run.on_log = lambda row: run.stop()
+    run.train()
+    (FOLDER / f"stopped-{RANK}").write_text(str(run.steps))
+
+
+def lose_a_rank():
+    run = trainer("hotloop/CartPole-v1", small_ppo(), run_dir=FOLDER / "lost", checkpoint_every=128, total_steps=10**6)
+    run.train(300)
+    if RANK == 1:
+        os._exit(0)  # torchrun sees no failure, so the other rank must notice by itself
+    start = time.monotonic()
+    try:
+        run.train()
+    except RankError as error:
+        (FOLDER / "survivor").write_text(f"{error} {time.monotonic() - start:.1f} s")
+
+
+torch.set_num_threads(1)
+for name, case in CASES.items():
+    train_save_and_resume(name, *case)
+one_gradient()
+refusals()
+lose_a_rank()

@@ -1,0 +1,78 @@
+"""Two real ranks, on the loopback address."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from toys import assert_same, random_play, small_dqn, trainer
+
+import hotloop as hl
+from hotloop.errors import RankError
+from hotloop.replay import Transitions
+from hotloop.runtime.ranks import Ranks
+from hotloop.training.records import Task
+from hotloop.training.shards import shard_of
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, here = tmp_path_factory.mktemp("ranks"), Path(__file__).parent
+    launch = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, "-m", *launch, "--local-addr=127.0.0.1", here / "on_ranks.py", folder]
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    environ = os.environ | {"PYTHONPATH": str(here.parent), "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo", "fmq", "mpc"])
+def test_ranks_keep_the_same_policy_on_their_own_data_and_resume_exactly(folder, name):
+    first, second = (load_file(folder / f"{name}-{rank}") for rank in (0, 1))
+    shared = [key for key in first if key.startswith(("controller.", "optimizer."))]
+    assert first["optimizer.steps"] > 0 and all(torch.equal(first[key], second[key]) for key in shared)
+    assert not any(torch.equal(first[key], second[key]) for key in first if key.endswith("tree/obs"))
+    for rank, state in enumerate((first, second)):
+        assert_same(load_file(folder / f"{name}-resumed-{rank}"), state)
+    assert hl.load_metrics(folder / name)["steps"].tolist()[-5:] == [64, 128, 136, 192, 256]
+
+
+def test_normalisers_see_every_rank(folder):
+    assert load_file(folder / "ppo-0")["controller.normalizer.parts.0.count"] == 256
+
+
+def test_the_gradient_is_that_of_one_process_on_the_joined_batch(folder):
+    parts = [load_file(folder / f"gradient-{rank}") for rank in (0, 1)]
+    joined = {key: torch.cat([part[key] for part in parts]) for key in Transitions._fields[:5]}
+    agent = trainer("CartPole-v1", small_dqn()).agent
+    agent.replay.draw = lambda size: Transitions(*joined.values(), None, torch.arange(32), torch.ones(32))
+    agent.update()
+    assert not torch.equal(parts[0]["obs"], parts[1]["obs"])
+    assert_same(parts[0]["gradient"], agent.optimizer.mean, 1e-7)
+
+
+def test_different_settings_are_refused_and_one_rank_stops_all(folder):
+    for rank in (0, 1):
+        assert "gamma is 0.9 on rank 0 and 0.91 on rank 1" in (folder / f"refused-{rank}").read_text()
+        assert (folder / f"stopped-{rank}").read_text() == "128"
+
+
+def test_a_lost_rank_stops_the_other_and_leaves_a_checkpoint_whose_policy_opens_anywhere(folder):
+    assert "Another rank has died" in (folder / "survivor").read_text()
+    assert hl.load_policy(folder / "lost/checkpoint", device="cpu").act([0.0] * 4) in (0, 1)
+    with pytest.raises(RankError, match=r"saved by 2 rank\(s\)"):
+        hl.Trainer.load(folder / "lost/checkpoint")
+
+
+def test_shards_hold_each_transition_once():
+    dataset = random_play(episodes=3)
+    task = Task(dataset.observation_space, dataset.action_space)
+    shards = [shard_of(dataset, task, Ranks(rank, 7)) for rank in range(7)]
+    successors = torch.cat([shard.obs[shard.live.nonzero()[:, 0] + 1] for shard in shards])
+    assert_same(successors, dataset.transitions().next_obs)
