@@ -141,7 +141,7 @@ def _contents(
                     name, obs, action, rows["rewards"] if metadata.has_rewards else None, rows["terminations"]
                 )
         if metadata.total_episodes not in (None, len(found)):
-            raise DatasetError(f"{METADATA} counts {metadata.total_episodes} episodes, not {len(found)}. {DAMAGED}")
+            raise DatasetError(f"{METADATA} counts {metadata.total_episodes!r} episodes, not {len(found)}. {DAMAGED}")
         if short:
             problem = f"{listing(short, 5)} have as many observations as actions, and need one more"
             if len(short) == len(found):
