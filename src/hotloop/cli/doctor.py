@@ -1,17 +1,11 @@
 """`hotloop doctor`."""
 
-import platform
 from dataclasses import dataclass
-from importlib import metadata
 
-import torch
-
-import hotloop
 from hotloop.kernels import kernel_name, kernels_for, reference
 from hotloop.kernels.selfcheck import disagreement
 from hotloop.runtime.devices import describe_device, free_bytes, resolve_device
-
-_PACKAGES = ("numpy", "gymnasium", "numba", "triton", "vizdoom", "ale-py")
+from hotloop.training.run_folder import versions
 
 
 @dataclass(frozen=True)
@@ -27,20 +21,10 @@ class Doctor:
         wrong = disagreement(kernels, device)
         fell_back = kernels is reference and device.type in ("cpu", "cuda")
         rows = {
-            "hotloop": hotloop.__version__,
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-            **{name: _version(name) for name in _PACKAGES},
+            **versions(),
             "device": f"{describe_device(device)}, {free_bytes(device) / 2**30:.1f} GiB free",
             "kernels": kernel_name(kernels) + (" (the slow fallback)" if fell_back else ""),
             "self-check": "passed" if wrong is None else f"FAILED: {wrong} differ from the reference's",
         }
         print("\n".join(f"{name:<12}{value}" for name, value in rows.items()))
         return int(fell_back or wrong is not None)
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"

@@ -1,57 +1,88 @@
 """Parsing the command line, and turning errors into a line or two."""
 
-import io
+import argparse
+import functools
+import operator
+import os
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import redirect_stderr
+from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
+from hotloop.cli.bench import Bench
+from hotloop.cli.config import ALGORITHMS, read_config
 from hotloop.cli.doctor import Doctor
-from hotloop.cli.run import Eval, Train
-from hotloop.errors import HotloopError
+from hotloop.cli.evaluate import Eval
+from hotloop.cli.inspect import Inspect
+from hotloop.cli.plot import Plot
+from hotloop.cli.resuming import Saved, holds_run
+from hotloop.cli.train import Train
+from hotloop.errors import HotloopError, SettingError
 from hotloop.training.progress import say
-from hotloop.training.records import BUILT_IN
 
 _DESCRIPTION = "GPU-first reinforcement learning."
 _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.OmitSubcommandPrefixes, tyro.conf.SuppressFixed)
+_WITH_AN_ALGORITHM: dict[str, Any] = {"train": Train, "bench": Bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    rank = int(os.environ.get("RANK", 0))
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: None if rank else say(f"warning: {message}")
         try:
-            return int(_parse(argv).run())
-        except HotloopError as error:
-            say("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+            args = _with_algorithm(list(sys.argv[1:] if argv is None else argv))
+            command = tyro.cli(_commands(), prog="hotloop", args=args, config=_STYLE, description=_DESCRIPTION)
+            return int(command.run(_typed(args)) if isinstance(command, Train) else command.run())
+        except HotloopError as error:  # every rank says its own, which may be the only one to know the cause
+            say("\n".join([f"error{f' on rank {rank}' * bool(rank)}: {error}", *getattr(error, "__notes__", [])]))
             return 1
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
 
 
-def _parse(argv: Sequence[str] | None) -> Any:
-    def one_of(commands: dict[str, Any]) -> Any:
-        union: Any = None
-        for name, command in commands.items():
-            option = Annotated[command, tyro.conf.subcommand(name)]  # type: ignore[valid-type]
-            union = option if union is None else union | option
-        return union
+@functools.cache
+def _commands() -> Any:
+    def one_of(*commands: tuple[str, Any, str | None]) -> Any:
+        named = (Annotated[kind, tyro.conf.subcommand(name, description=about)] for name, kind, about in commands)
+        return functools.reduce(operator.or_, named)
 
-    train = one_of({name.lower(): Train[algorithm] for name, algorithm in BUILT_IN.items()})  # type: ignore[valid-type]
-    train = Annotated[train, tyro.conf.subcommand("train", description="Train an agent, save it and evaluate it.")]
-    commands = train | one_of({"eval": Eval, "doctor": Doctor})
-    complaints = io.StringIO()
-    try:
-        with redirect_stderr(complaints):
-            return tyro.cli(commands, prog="hotloop", args=argv, config=_STYLE, description=_DESCRIPTION)
-    except SystemExit as leaving:
-        # tyro wraps an error from a constructor in a box of its own. Ours are complete as they are.
-        cause: BaseException | None = leaving
-        while cause := cause and cause.__context__:
-            if isinstance(cause, HotloopError):
-                raise cause from None
-        sys.stderr.write(complaints.getvalue())
-        raise
+    def for_each_algorithm(command: Any) -> Any:
+        return one_of(*((name, command[_unchecked(kind)], kind.__doc__) for name, kind in ALGORITHMS.items()))
+
+    return one_of(
+        *((name, for_each_algorithm(command), command.__doc__) for name, command in _WITH_AN_ALGORITHM.items()),
+        *((command.__name__.lower(), command, None) for command in (Eval, Plot, Inspect, Doctor)),
+    )
+
+
+def _unchecked(algorithm: type) -> type:
+    """The flags alone may be only some of the settings, so they are checked later, with the rest."""
+    return type(algorithm.__name__, (algorithm,), {"__post_init__": lambda _: None, "__doc__": algorithm.__doc__})
+
+
+def _typed(args: list[str]) -> set[str]:
+    """The fields whose flags appear, even with their default values."""
+    flags = (word[2:].partition("=")[0] for word in args if word.startswith("--"))
+    return {name.replace("-", "_").removeprefix("no_") for name in flags}
+
+
+def _with_algorithm(args: list[str]) -> list[str]:
+    """A config file or a run's folder can name the algorithm instead of the command."""
+    if not args or args[0] not in _WITH_AN_ALGORITHM or {*args[1:2]} <= {*ALGORITHMS, "-h", "--help"}:
+        return args
+    parser = argparse.ArgumentParser(f"hotloop {args[0]}", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=Path)
+    parser.add_argument("--run-dir", "--run_dir", type=Path)
+    parser.add_argument("--resume", action="store_true")
+    found, _ = parser.parse_known_args(args[1:])
+    saved = Saved(found.run_dir).config if found.resume and found.run_dir and holds_run(found.run_dir) else {}
+    if name := saved.get("algorithm") or (found.config and read_config(found.config)["algorithm"]):
+        return [args[0], name, *args[1:]]
+    raise SettingError(
+        f"{found.run_dir} holds no run to resume. " * bool(found.resume and found.run_dir)
+        + f"Begin with one of {', '.join(ALGORITHMS)}, or give --config FILE, or --resume --run-dir FOLDER."
+    )

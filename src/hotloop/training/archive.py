@@ -21,6 +21,7 @@ from torch import Tensor
 from hotloop.errors import CheckpointError, HotloopError, HotloopWarning
 from hotloop.runtime.ranks import ALONE, Ranks
 from hotloop.runtime.state import EXTRA_STATE, require_same_layout
+from hotloop.training.limits import IncredibleError, require_credible
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -31,6 +32,7 @@ PART_BYTES = 64 * 2**20  # tensors pass through memory in parts of this size, so
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_COUNT = 2**62
 MAX_LOOSE_BYTES = 2**32  # of the tensors that no module gives the shape of, such as an environment's state
+_SIGNS_OF_EDITING = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError)
 _OWN_FILE = re.compile(r"[a-z0-9]+-[0-9a-f]{16}-\d+\.(safetensors|json)")
 
 
@@ -104,6 +106,9 @@ class Archive:
         if version != VERSION or checksum != _checksum(manifest):
             raise self.damaged(f"{MANIFEST} does not match its checksum")
         self.record: dict[str, Any] = manifest
+        if "task" in manifest:
+            with self.interpreting():
+                require_credible(manifest, self._bytes_on_disk)
 
     def damaged(self, how: str) -> CheckpointError:
         return CheckpointError(f"{self.folder} is damaged: {how}. Use another copy, or an earlier save.")
@@ -115,16 +120,10 @@ class Archive:
             yield
         except (HotloopError, HotloopWarning):
             raise
-        except (
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            ArithmeticError,
-            AssertionError,
-            RuntimeError,
-        ) as error:
-            raise self.damaged(f"{MANIFEST} holds something unexpected ({error!r})") from error
+        except IncredibleError as error:
+            raise self.damaged(str(error)) from None
+        except (*_SIGNS_OF_EDITING, RuntimeError, MemoryError, OSError, safetensors.SafetensorError) as error:
+            raise self.damaged(f"{MANIFEST} holds something unexpected ({error!r:.200})") from error
 
     def counts(self, values: Iterable[Any]) -> list[int]:
         counts = list(values)
@@ -151,11 +150,19 @@ class Archive:
                 torch.atleast_1d(tensors[name])[int(start) : int(start) + len(piece)].copy_(piece)
         return tensors
 
-    def _read_file(self, name: str, checksum: int) -> dict[str, Tensor]:
+    def _bytes_on_disk(self, group: str) -> int:
+        return sum(self._path_of(name).stat().st_size for name in self.record["groups"][group]["files"])
+
+    def _path_of(self, name: str) -> Path:
         if not _OWN_FILE.fullmatch(name):
             raise self.damaged(f"it names the foreign file {name!r}")
+        if not (self.folder / name).is_file():  # a pipe or a device would never end
+            raise self.damaged(f"{name} is missing")
+        return self.folder / name
+
+    def _read_file(self, name: str, checksum: int) -> dict[str, Tensor]:
         try:
-            data = (self.folder / name).read_bytes()
+            data = self._path_of(name).read_bytes()
         except OSError as error:
             raise self.damaged(f"{name} cannot be read ({error.strerror})") from None
         if zlib.crc32(data) != checksum:

@@ -104,6 +104,13 @@ class Policy:
             raise CheckpointError(f"{path} holds a whole checkpoint, which this would destroy. Choose another folder.")
         write_archive(path, self.record(), {"policy": self.controller.state_dict()})
 
+    def export_onnx(self, path: PathLike) -> None:
+        """Write one ONNX file that acts as this policy does, for any batch size. See docs/export.md."""
+        from hotloop.training.export import export_onnx
+
+        if not is_other_rank():
+            export_onnx(self, path)
+
     def record(self) -> dict[str, Any]:
         return {"algorithm": algorithm_record(self.algorithm, self.task.spec()), "task": self.task.record()}
 

@@ -46,11 +46,14 @@ class Task(NamedTuple):
         spaces: dict[str, Any] = {
             name: space_from_record(record[name]) for name in ("observation_space", "action_space")
         }
-        return cls(**record | spaces)
+        task = cls(**record | spaces)
+        if not isinstance(task.env_id, str | None) or {type(task.masked), type(task.has_rewards)} != {bool}:
+            raise TypeError("the task has a value of the wrong type")
+        return task
 
     def saved_env(self) -> str:
         """The recorded id. A file must never choose what is imported or run, so only a plain id will do."""
-        if self.env_id is None or ":" in self.env_id or self.env_id.lower().endswith(".cfg"):
+        if self.env_id is None or names_code(self.env_id):
             origin = "a Python object" if self.env_id is None else repr(self.env_id)
             raise CheckpointError(
                 f"The environment was {origin}, which loading does not rebuild. Pass it again as env."
@@ -67,6 +70,11 @@ class Task(NamedTuple):
                 f"The environment has observations {observation_space} and actions {action_space}, but the policy "
                 f"has {self.observation_space} and {self.action_space}. Use the environment that it was trained on."
             )
+
+
+def names_code(env_id: str) -> bool:
+    """Whether making this environment imports a module, or runs a scenario, of the id's own choosing."""
+    return ":" in env_id or env_id.lower().endswith(".cfg")
 
 
 def algorithm_record(algorithm: Algorithm, spec: Spec) -> dict[str, Any]:

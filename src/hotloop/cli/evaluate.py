@@ -1,0 +1,98 @@
+"""`hotloop eval`."""
+
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from tyro.conf import Positional
+
+from hotloop.cli.options import flag
+from hotloop.cli.recipe import choose_threads
+from hotloop.cli.scores import ONE_STEP, print_scores
+from hotloop.errors import SettingError
+from hotloop.flow import SMC, BeamSearch, BestOfN, Guided, Softmax
+from hotloop.flow.search import Search
+from hotloop.runtime.settings import given, require_count
+from hotloop.training import load_policy
+from hotloop.training.progress import say
+from hotloop.training.run_folder import CHECKPOINT
+from hotloop.training.video import record_video
+
+_SEARCHES: dict[str, Any] = {"best-of-n": BestOfN, "softmax": Softmax, "beam": BeamSearch, "guided": Guided, "smc": SMC}
+
+
+@dataclass(frozen=True)
+class Searching:
+    """For a flow policy. A setting left at None takes the search's own default."""
+
+    search: Literal["one-step", "best-of-n", "softmax", "beam", "guided", "smc"] | None = None
+    """How to choose each action. None is best-of-n, as in training."""
+    n: int | None = None
+    """Candidates, for best-of-n and softmax."""
+    temperature: float | None = None
+    """In reward units, for softmax, guided and smc."""
+    steps: int | None = None
+    """Steps from noise to an action, for best-of-n, guided and smc."""
+    particles: int | None = None
+    """For guided and smc."""
+    estimator: Literal["weighted", "glass"] | None = None
+    """Of the value's gradient, for guided."""
+    beam: int | None = None
+    """Actions that beam keeps."""
+    branches: int | None = None
+    """Children of each of those."""
+    rounds: int | None = None
+    """Times that beam branches."""
+
+    def build(self) -> Search | None:
+        settings = given(**{name: value for name, value in vars(self).items() if name != "search"})
+        taken = {name: {field.name for field in fields(kind)} for name, kind in _SEARCHES.items()}
+        for name in settings.keys() - taken.get(self.search or "", set()):
+            takers = " or ".join(search for search, names in taken.items() if name in names)
+            raise SettingError(f"{flag(name)} belongs to --search {takers}. Choose that, or leave it out.")
+        if self.search is None:
+            return None
+        return ONE_STEP if self.search == "one-step" else _SEARCHES[self.search](**settings)
+
+
+@dataclass(frozen=True)
+class Eval:
+    """Play a saved policy, and print its score."""
+
+    path: Positional[Path]
+    """A checkpoint, a policy, or the folder of a run."""
+    searching: Searching
+    env: str | None = None
+    """A Gymnasium id or a Doom .cfg file. None takes the id that it was trained on."""
+    episodes: int = 20
+    """How many episodes to play."""
+    seed: int = 0
+    """Episode i is reset with this seed plus i."""
+    deterministic: bool = True
+    """Take the best action, not a draw."""
+    execute: int | None = None
+    """How many actions of each chunk a flow policy plays. None is all."""
+    video: Path | None = None
+    """An .mp4 or .gif file to film the first episodes into."""
+    video_episodes: int = 1
+    """How many episodes to film."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+
+    def run(self) -> int:
+        require_count(1, episodes=self.episodes, video_episodes=self.video_episodes)
+        require_count(0, seed=self.seed)
+        search, inner = self.searching.build(), self.path / CHECKPOINT
+        policy = load_policy(inner if inner.is_dir() else self.path, device=self.device)
+        choose_threads(policy, None)
+        policy = policy.with_options(
+            deterministic=self.deterministic, search=search, execute=self.execute, seed=self.seed
+        )
+        env = self.env or policy.task.saved_env()
+        if self.video:
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame would look for a display
+            frames = record_video(policy, env, self.video, self.video_episodes, self.seed)
+            say(f"Wrote {frames:,} frames to {self.video}")
+        print_scores({self.seed: policy}, env, self.episodes, self.seed)
+        return 0

@@ -1,0 +1,100 @@
+"""All that describes a run besides its algorithm's settings. Each field is a flag, and a key of a config file."""
+
+from dataclasses import dataclass, fields
+from importlib.util import find_spec
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from hotloop.data.request import EpisodeEnds
+from hotloop.errors import SettingError
+from hotloop.runtime.precision import Precision
+from hotloop.runtime.settings import given, require_count
+from hotloop.spaces import ImageLayout
+
+STEPS, PRETRAIN_UPDATES = 100_000, 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The options of `load_dataset`."""
+
+    obs_keys: tuple[str, ...] | None = None
+    """The parts of the dataset's Dict observation to read."""
+    subset: str | None = None
+    """One of a robomimic file's masks, such as train."""
+    time_limit: int | None = None
+    """The step at which the dataset's episodes were cut, where the file does not say."""
+    episode_ends: EpisodeEnds = "auto"
+    """How to take an end that could be a termination or a time-out."""
+    split_at_terminals: bool | None = None
+    """Whether D4RL's terminals end an episode. AntMaze's do not."""
+    clip_actions: bool = False
+    """Clip the dataset's actions to their space."""
+    max_bytes: int | None = None
+    """The limit on the dataset's unpacked size."""
+
+
+READING = tuple(field.name for field in fields(Reading))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Reading):
+    env: Positional[str | None] = None
+    """A Gymnasium id, a task such as hotloop/CartPole-v1, or a Doom .cfg file. None learns from the dataset alone."""
+    steps: int | None = None
+    """Environment steps to train for: 100000, or 0 for plain imitation. 0 only pretrains."""
+    num_envs: int | None = None
+    """Parallel environments in each rank. None takes the algorithm's own number."""
+    dataset: str | None = None
+    """A file, a Minari folder or a local Minari id to learn from first."""
+    pretrain_updates: int | None = None
+    """Updates on the dataset before the first step: 10000."""
+    seed: int = 0
+    """Seeds the weights, the environments and every draw."""
+    seeds: tuple[int, ...] | None = None
+    """Run each of these seeds in turn, and end with a table."""
+    run_dir: Path | None = None
+    """Where the record, the metrics and the checkpoint go. None makes a new folder under runs/."""
+    resume: bool = False
+    """Carry on with the run in --run-dir, or start it if it has no checkpoint."""
+    log_every: int | None = None
+    """Steps between rows of the log. None gives about 100 rows."""
+    checkpoint_every: int | None = None
+    """Steps or updates between checkpoints: a tenth of each phase. 0 saves only at its end."""
+    eval_every: int | None = None
+    """Steps or updates between evaluations, which keep the best policy."""
+    eval_episodes: int = 10
+    """Episodes in each of those evaluations."""
+    episodes: int = 10
+    """Episodes to evaluate at the end."""
+    tensorboard: bool = find_spec("tensorboard") is not None
+    """Write TensorBoard files. On by default wherever it is installed."""
+    progress: bool = True
+    """Show a bar in a terminal, or a line every ten seconds elsewhere."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    threads: int | None = None
+    """Torch's CPU threads. None is one, unless there are images."""
+    capture: bool = True
+    """Run each step as a CUDA graph."""
+    compile: bool = False
+    """Fuse each step with torch's compiler."""
+    precision: Precision = "float32"
+    """What the networks compute in."""
+    image_layout: ImageLayout = "auto"
+    """Where an image's channels are, if its shape does not tell."""
+
+    def check(self) -> None:
+        """What the trainer does not check itself."""
+        lengths = given(steps=self.steps, pretrain_updates=self.pretrain_updates)
+        require_count(0, episodes=self.episodes, **lengths, **given(checkpoint_every=self.checkpoint_every))
+        require_count(1, 4096, **given(threads=self.threads))
+        if self.seeds is not None and (len(set(self.seeds)) < max(2, len(self.seeds)) or min(self.seeds) < 0):
+            raise SettingError(f"seeds must list two or more different seeds, as in --seeds 0 1 2, not {self.seeds}.")
+        if self.resume and self.run_dir is None:
+            raise SettingError("--resume needs the run's folder. Give it as --run-dir FOLDER.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,118 @@
+"""One run, as the flags, a config file and the run's own folder describe it together."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hotloop.cli.config import ALGORITHMS, Config, merged
+from hotloop.cli.options import PRETRAIN_UPDATES, READING, STEPS, Options, Reading, flag
+from hotloop.cli.resuming import Saved, holds_run
+from hotloop.data import OfflineDataset, load_dataset
+from hotloop.errors import CapacityError, CheckpointError, SettingError
+from hotloop.nets.encoders import has_image
+from hotloop.runtime.settings import given
+from hotloop.training import Policy, Trainer
+from hotloop.training.run_folder import CHECKPOINT
+
+_FOR_THE_TRAINER = (
+    *("seed", "run_dir", "log_every", "eval_every", "eval_episodes", "tensorboard", "progress"),
+    *("device", "capture", "compile", "precision", "image_layout"),
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    options: Options
+    algorithm: Any
+    checkpoint: Path | None = None  # to carry on from
+
+    @classmethod
+    def of(cls, config: Config) -> "Recipe":
+        options = Options(**{key: value for key, value in config.items() if key not in ("algorithm", "settings")})
+        options.check()
+        return cls(options, ALGORITHMS[config["algorithm"]](**config["settings"]))
+
+    @classmethod
+    def in_its_folder(cls, config: Config) -> "Recipe":
+        """With what the run's folder says, if the run is resumed."""
+        folder = config.get("run_dir")
+        if folder is None or not holds_run(folder):
+            return cls.of(config)
+        if not config.get("resume"):
+            raise CheckpointError(f"{folder} holds a run. Add --resume to carry on with it, or choose another folder.")
+        saved = Saved(folder, config["algorithm"])
+        recipe = cls.of(saved.overridden_by(config))
+        saved.require_continuable(recipe.options, recipe.algorithm)
+        return replace(recipe, checkpoint=saved.archive and folder / CHECKPOINT)
+
+    def for_each_seed(self) -> list["Recipe"]:
+        folder, seeds = self.options.run_dir, self.options.seeds
+        if folder is None or seeds is None:
+            return [self]
+        shared = self.config() | {"resume": self.options.resume, "seeds": None}
+        return [self.in_its_folder(merged(shared, {"seed": n, "run_dir": folder / f"seed-{n}"})) for n in seeds]
+
+    def config(self) -> Config:
+        """What repeats this run from any working directory, into a new folder."""
+        unwanted = ["run_dir", "resume", "encoder", "seed" if self.options.seeds else "seeds"]
+        unwanted += [] if self.options.dataset else [*READING, "dataset"]
+        unwanted += ["tensorboard"] * self.options.tensorboard  # the next machine may lack it
+        options, settings = (
+            {key: value for key, value in asdict(part).items() if key not in unwanted}
+            for part in (self.options, self.algorithm)
+        )
+        if self.options.dataset and (path := Path(self.options.dataset)).exists():
+            options["dataset"] = str(path.absolute())
+        return {"algorithm": type(self.algorithm).__name__.lower(), **options, "settings": settings}
+
+    def trainer(self) -> Trainer:
+        env, dataset = self.options.env, None if self.checkpoint else self._dataset()
+        steps, updates = self._lengths(dataset)
+        options = {name: getattr(self.options, name) for name in _FOR_THE_TRAINER}
+        options |= {"total_steps": steps or None, "pretrain_updates": updates or None}
+        options |= given(num_envs=self.options.num_envs)
+        try:
+            if self.checkpoint:
+                trainer = Trainer.load(self.checkpoint, env, **options)
+            else:
+                trainer = Trainer(env, self.algorithm, dataset=dataset, **options)
+        except RuntimeError as error:
+            if type(error) is RuntimeError and "allocate memory" in str(error):
+                raise CapacityError("The networks do not fit in memory. Make hidden smaller.") from error
+            raise
+        resolved = {"steps": steps, "pretrain_updates": updates, "num_envs": trainer.engine.num_envs or None}
+        trainer.record = self.config() | resolved
+        choose_threads(trainer.policy, self.options.threads)
+        return trainer
+
+    def _dataset(self) -> OfflineDataset | None:
+        o = self.options
+        if o.dataset is not None:
+            return load_dataset(o.dataset, o.env, **{name: getattr(o, name) for name in READING})
+        if o.env is None:
+            raise SettingError("There is nothing to learn from. Name an environment, give --dataset, or both.")
+        idle = [name for name in READING if getattr(o, name) != getattr(Reading, name)]
+        for name in idle + ["pretrain_updates"] * bool(o.pretrain_updates):
+            raise SettingError(f"{flag(name)} applies to a dataset. Give --dataset too, or leave it out.")
+        return None
+
+    def _lengths(self, dataset: OfflineDataset | None) -> tuple[int, int]:
+        o = self.options
+        imitates = getattr(self.algorithm, "critics", None) == 0 or (dataset is not None and not dataset.has_rewards)
+        steps = STEPS * (o.env is not None and not imitates) if o.steps is None else o.steps
+        updates = PRETRAIN_UPDATES * (dataset is not None) if o.pretrain_updates is None else o.pretrain_updates
+        if steps and o.env is None:
+            raise SettingError("--steps needs an environment. Name one, or leave --steps out to only pretrain.")
+        if steps and imitates:
+            raise SettingError("Without rewards or critics a run can only imitate its dataset. Leave --steps out.")
+        if not steps and not updates:
+            raise SettingError("There is nothing to do. Raise --steps, or --pretrain-updates with a --dataset.")
+        return steps, updates
+
+
+def choose_threads(policy: Policy, threads: int | None) -> None:
+    # A small network gains nothing from a second thread, and crawls if that thread's core is busy.
+    if threads or not has_image(policy.task.spec().observation_space):
+        torch.set_num_threads(threads or 1)

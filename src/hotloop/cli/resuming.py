@@ -1,0 +1,98 @@
+"""What a run's folder says of it, and which changes the run can carry on with."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hotloop.cli.config import Config, checked, merged, read_config
+from hotloop.cli.options import READING, Options, flag
+from hotloop.errors import CheckpointError, SettingError
+from hotloop.training.archive import MANIFEST, Archive
+from hotloop.training.metrics import METRICS_FILE
+from hotloop.training.records import Task, algorithm_from_record, names_code
+from hotloop.training.run_folder import CHECKPOINT, RECORD
+
+_FIXED = ("env", "seed", "num_envs", "image_layout", "dataset", *READING)
+_CHOSEN_AT_THE_START = ("env", "steps", "pretrain_updates", "num_envs")  # where None means "as it was"
+
+
+def holds_run(folder: Path) -> bool:
+    try:
+        return any((folder / name).exists() for name in (RECORD, CHECKPOINT, METRICS_FILE))
+    except OSError as error:
+        raise CheckpointError(f"Cannot look into {folder}: {error.strerror}. Choose another folder.") from None
+
+
+class Saved:
+    """`config` is the run as last started: its record, or failing that, what its checkpoint knows."""
+
+    def __init__(self, folder: Path, algorithm: str | None = None) -> None:
+        self.folder = folder
+        self.archive = Archive(folder / CHECKPOINT) if (folder / CHECKPOINT / MANIFEST).exists() else None
+        self._checkpointed = _config_of(self.archive, algorithm) if self.archive else {}
+        algorithm = self._checkpointed.get("algorithm", algorithm)
+        recorded = read_config(folder / RECORD, algorithm) if (folder / RECORD).is_file() else {}
+        self.config = merged(self._checkpointed, recorded)
+
+    def overridden_by(self, wanted: Config) -> Config:
+        wanted = {key: value for key, value in wanted.items() if value is not None or key not in _CHOSEN_AT_THE_START}
+        config = merged(self.config, wanted)
+        # The user chose a config file, as they chose the flags. This one was merely found.
+        if "env" not in wanted and (env := config.get("env")) and names_code(env):
+            raise CheckpointError(
+                f"The run in {self.folder} used the environment {env!r}, which would load code or a scenario that "
+                "a file has chosen. If you trust it, name it in the command."
+            )
+        return config
+
+    def require_continuable(self, options: Options, algorithm: Any) -> None:
+        if "algorithm" not in self.config:
+            return
+        if bool(options.seeds) != bool(self.config.get("seeds")):
+            self._refuse("seeds", self.config.get("seeds"), options.seeds)
+        for name in _FIXED:
+            before = self._checkpointed.get(name, self.config.get(name, getattr(Options, name)))
+            now = getattr(options, name)
+            is_new = before is None and name in _CHOSEN_AT_THE_START  # a pretrained run may be given an environment
+            same_file = name == "dataset" and before and now and Path(before).resolve() == Path(now).resolve()
+            if before != now and not is_new and not same_file:
+                self._refuse(name, before, now)
+        if self.archive:
+            with self.archive.interpreting():
+                self._require_same_settings(self.archive.record, algorithm)
+                self._require_room(self.archive.record["trainer"], options)
+
+    def _require_same_settings(self, record: dict[str, Any], algorithm: Any) -> None:
+        spec = Task.from_record(record["task"]).spec()
+        before, now = (asdict(a.resolved(spec)) for a in (algorithm_from_record(record["algorithm"]), algorithm))
+        for name in before:
+            if before[name] != now[name]:
+                self._refuse(name, before[name], now[name])
+
+    def _require_room(self, state: dict[str, Any], options: Options) -> None:
+        """Either phase may be made longer or shorter, until it is past that point."""
+        steps, updates = state["online"]["done"], state["offline"]["done"]
+        for name, past in (("steps", steps), ("pretrain_updates", float("inf") if steps else updates)):
+            before, now = self._checkpointed[name] or 0, getattr(options, name) or 0
+            if now != before and now < past:
+                self._refuse(name, before, now, f", and has done {updates:,} updates offline and {steps:,} steps")
+
+    def _refuse(self, name: str, before: Any, now: Any, progress: str = "") -> None:
+        raise SettingError(
+            f"The run in {self.folder} has {name} = {before!r}{progress}, so it cannot carry on with {now!r}. "
+            f"Leave {'the environment' if name == 'env' else flag(name)} as it was, or choose another --run-dir."
+        )
+
+
+def _config_of(archive: Archive, algorithm: str | None) -> Config:
+    if "trainer" not in archive.record:
+        raise CheckpointError(f"{archive.folder} holds only a policy, which cannot be trained on. Use hotloop eval.")
+    with archive.interpreting():
+        record, options = archive.record["algorithm"], dict(archive.record["trainer"]["options"])
+        algorithm_from_record(record)  # refuses a run that needs the user's own code
+        table = {name: value for name, value in options.items() if hasattr(Options, name)}
+        table |= {"algorithm": record["name"], "settings": record["settings"], "steps": options["total_steps"]}
+        try:
+            return checked(table | {"env": archive.record["task"]["env_id"]}, algorithm)
+        except SettingError as error:
+            raise SettingError(f"{archive.folder}: {error}") from None

@@ -1,0 +1,52 @@
+"""Printing how well policies play."""
+
+from collections.abc import Sequence
+
+from hotloop.agents.fmq import FMQController
+from hotloop.flow import BestOfN
+from hotloop.training import Evaluation, Policy, evaluate
+from hotloop.training.statistics import bootstrap_interval, interquartile_mean
+
+ONE_STEP = BestOfN(1)
+
+
+def print_scores(policies: dict[int, Policy], env: str, episodes: int, seed: int = 0) -> None:
+    """Of the policy of each seed, and with several, a table. A searched score comes with the one-step score."""
+    figures: dict[str, list[float]] = {}
+    for own_seed, policy in policies.items():
+        for name, player in _players(policy).items():
+            score = evaluate(player, env, episodes, seed=seed)
+            label = ", ".join(filter(None, [f"seed {own_seed}" * (len(policies) > 1), name]))
+            print(f"{label}: {score}" if label else score, flush=True)
+            for figure, value in _figures(score).items():
+                figures.setdefault(f"{name} {figure}".strip(), []).append(value)
+    if len(policies) > 1:
+        print()
+        print_table([(f"{len(policies)} seeds", "IQM", "95% interval"), *map(_summary, figures.items())])
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    first, *rest = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        print(name.ljust(first), *map(str.rjust, cells, rest), sep="   ")
+
+
+def _players(policy: Policy) -> dict[str, Policy]:
+    if not isinstance(policy.controller, FMQController):
+        return {"": policy}
+    search = policy.controller.search
+    name = type(search).__name__.lower().removesuffix("search")
+    if isinstance(search, BestOfN):
+        name = f"best-of-{search.n}" + f" in {search.steps} jumps" * (search.steps > 1)
+    return ({} if search == ONE_STEP else {name: policy}) | {"one-step": policy.with_options(search=ONE_STEP)}
+
+
+def _figures(score: Evaluation) -> dict[str, float]:
+    success = {} if score.success_rate is None else {"success %": 100 * score.success_rate}
+    return {"return": score.mean_return} | success
+
+
+def _summary(figure: tuple[str, list[float]]) -> tuple[str, str, str]:
+    name, values = figure
+    low, high = bootstrap_interval(values)
+    return name, f"{interquartile_mean(values):.1f}", f"{low:.1f} to {high:.1f}"

@@ -1,0 +1,134 @@
+"""`hotloop train`."""
+
+import gc
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from hotloop.cli.config import Config, merged, read_config, write_config
+from hotloop.cli.options import Options
+from hotloop.cli.recipe import Recipe
+from hotloop.cli.scores import print_scores
+from hotloop.errors import CheckpointError, EnvError, NonFiniteError
+from hotloop.runtime.devices import resolve_device
+from hotloop.runtime.ranks import Ranks, join_ranks
+from hotloop.training import Trainer
+from hotloop.training.archive import MANIFEST, Archive
+from hotloop.training.progress import say
+from hotloop.training.run_folder import CHECKPOINT, RECORD
+
+Settings = TypeVar("Settings")
+
+CHECKPOINTS_PER_PHASE = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Options, Generic[Settings]):
+    """Train an agent, save it and evaluate it. Ctrl-C and SIGTERM stop early and still save."""
+
+    settings: Settings
+    config: Path | None = None
+    """A TOML file of options and [settings], such as a run's own run.toml. Flags override it."""
+
+    def wanted(self, typed: set[str]) -> Config:
+        """The config file, overridden by the flags that were `typed`."""
+
+        def given(values: Any, owner: Any) -> Config:
+            return {field.name: getattr(values, field.name) for field in fields(owner) if field.name in typed}
+
+        algorithm = type(self.settings).__name__.lower()
+        flags = {"algorithm": algorithm, **given(self, Options), "settings": given(self.settings, self.settings)}
+        flags |= {} if self.env is None else {"env": self.env}
+        return merged(read_config(self.config, algorithm) if self.config else {}, flags)
+
+    def run(self, typed: set[str]) -> int:
+        recipe = Recipe.in_its_folder(self.wanted(typed))
+        ranks, policies = join_ranks(resolve_device(recipe.options.device).type), {}
+        with _run_dir(recipe, ranks) as folder:
+            recipe = replace(recipe, options=replace(recipe.options, run_dir=folder))
+            for run in recipe.for_each_seed():
+                if policies:
+                    gc.collect()  # or the last seed's replay would crowd out this one's
+                with run.trainer() as trainer:
+                    if recipe.options.seeds and ranks.index == 0:
+                        write_config(folder / RECORD, recipe.config())
+                    _learn(trainer, run.options, folder)
+                policies[run.options.seed] = trainer.policy
+                del trainer
+        if ranks.index == 0 and recipe.options.env and recipe.options.episodes:
+            print_scores(policies, recipe.options.env, recipe.options.episodes)
+        return 0
+
+
+@contextmanager
+def _run_dir(recipe: Recipe, ranks: Ranks) -> Iterator[Path]:
+    if recipe.options.run_dir is not None:
+        yield recipe.options.run_dir
+        return
+    subject = Path(recipe.options.env or recipe.options.dataset or "").name
+    name = re.sub(r"[^\w.-]+", "-", f"{type(recipe.algorithm).__name__.lower()}-{subject}")
+    folder = Path(ranks.gather(None if ranks.index else str(_new_folder(name)))[0])
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            os.removedirs(folder)  # only if the run never began
+
+
+def _new_folder(name: str) -> Path:
+    """Made at once, so that jobs which start together get different ones."""
+    for number in itertools.count(1):
+        try:
+            Path("runs", f"{name}-{number}").mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise CheckpointError(f"Cannot make a folder under runs: {error.strerror}. Give --run-dir.") from None
+    return Path("runs", f"{name}-{number}")
+
+
+def _learn(trainer: Trainer, options: Options, resumable: Path) -> None:
+    assert options.run_dir is not None
+    path, speaks = options.run_dir / CHECKPOINT, trainer.ranks.index == 0
+    phases = (
+        (None if trainer.steps else trainer.pretrain_updates, trainer.pretrain),
+        (trainer.total_steps, trainer.train),
+    )
+    if speaks and trainer.steps + trainer.pretrained:
+        say(f"Resuming after {_extent(trainer.pretrained, trainer.steps)}")
+    try:
+        for length, learn in phases:
+            if length:
+                every = options.checkpoint_every
+                trainer.checkpoint_every = -(-length // CHECKPOINTS_PER_PHASE) if every is None else every or None
+                learn()
+                trainer.save(path)
+    except (EnvError, NonFiniteError):  # the run is whole after these, but saving takes every rank
+        if trainer.ranks.count == 1:
+            trainer.save(path)
+            _say_what_is_saved(path)
+        raise
+    except (KeyboardInterrupt, SystemExit):  # the trainer has saved, unless it was interrupted twice
+        if speaks:
+            _say_what_is_saved(path)
+            say(f"To carry on: hotloop train --resume --run-dir {shlex.quote(str(resumable))}")
+        raise
+    if speaks:
+        _say_what_is_saved(path)
+
+
+def _say_what_is_saved(path: Path) -> None:
+    if (path / MANIFEST).exists():
+        state = Archive(path).record["trainer"]
+        say(f"Saved {_extent(state['offline']['done'], state['online']['done'])} to {path}")
+
+
+def _extent(updates: int, steps: int) -> str:
+    return f"{updates:,} updates of pretraining and " * bool(updates) + f"{steps:,} steps"

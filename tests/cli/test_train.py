@@ -1,0 +1,134 @@
+import dataclasses
+import inspect
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import hotloop as hl
+from hotloop.cli import main
+from hotloop.cli.options import READING, Options
+from hotloop.training.statistics import bootstrap_interval, interquartile_mean
+
+
+def test_train_then_eval(cli, dqn):
+    trained = [cli(f"train {dqn} --no-double --eval-every 15 --eval-episodes 1").out for _ in range(2)]
+    assert [cli("eval runs/dqn-CartPole-v1-2 --episodes 1").out] * 2 == trained
+    algorithm = hl.load_policy("runs/dqn-CartPole-v1-1/best").algorithm
+    assert algorithm.hidden == (8,) and not algorithm.double
+
+
+def test_a_path_prints_as_it_was_typed(cli):
+    name = "my [red]run :smile: é"
+    assert name in cli(f"train mpc Pendulum-v1 --steps 2 --horizon 2 --episodes 0 --run-dir '{name}'").err
+    assert hl.load_metrics(name)["steps"] == [2]
+
+
+@pytest.mark.parametrize("algorithm", [hl.DQN, hl.PPO, hl.FMQ, hl.MPC])
+def test_every_setting_is_a_flag(capsys, algorithm):
+    with pytest.raises(SystemExit):
+        main(["train", algorithm.__name__.lower(), "--help"])
+    text, names = capsys.readouterr().out, {field.name for field in dataclasses.fields(algorithm)}
+    assert {name for name in names if f"--{name.replace('_', '-')}" not in text} <= {"encoder"}
+    assert not names & {field.name for field in dataclasses.fields(Options)}
+
+
+def test_every_option_of_the_trainer_and_the_reader_is_a_flag():
+    options = {field.name for field in dataclasses.fields(Options)}
+    assert inspect.signature(hl.Trainer).parameters.keys() - options == {
+        "algorithm",
+        "total_steps",
+        "on_log",
+        "eval_env",
+    }
+    assert inspect.signature(hl.load_dataset).parameters.keys() - set(READING) == {"path", "env"}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("train dqn CartPol-v1", "CartPole"),
+        ("train dqn CartPol-v1 --seeds 0 1", "CartPole"),
+        ("train sac CartPole-v1", "dqn, ppo, fmq, mpc"),
+        ("train dqn", "nothing to learn from"),
+        ("train dqn Pendulum-v1", "Discrete"),
+        ("train dqn CartPole-v1 --gamma 2", "gamma"),
+        ("train dqn CartPole-v1 --steps 0", "--steps"),
+        ("train dqn CartPole-v1 --device cuda:99", "absent"),
+        ("train dqn CartPole-v1 --capacity 1000000000000", "bytes"),
+        ("train dqn CartPole-v1 --hidden 100000000000000", "hidden"),
+        ("train dqn CartPole-v1 --seeds 5", "--seeds 0 1 2"),
+        ("train dqn CartPole-v1 --seeds 1 2 1", "different"),
+        ("train dqn CartPole-v1 --seeds 1 2 --seed 0", "Leave one out"),
+        ("train dqn CartPole-v1 --resume", "--run-dir"),
+        ("train --resume --run-dir gone", "gone holds no run"),
+        ("train ppo CartPole-v1 --minibatch-size 9999", "minibatch"),
+        ("train fmq Pendulum-v1 --pretrain-updates 5", "--dataset"),
+        ("train fmq Pendulum-v1 --clip-actions", "--dataset"),
+        ("train fmq --dataset {} --steps 5", "needs an environment"),
+        ("train fmq --dataset {} --subset train", "robomimic"),
+        ("train fmq Pendulum-v1 --dataset {} --critics 0 --steps 5", "only imitate"),
+        ("eval nowhere", "does not exist"),
+        ("inspect nowhere", "no such file"),
+    ],
+)
+def test_an_error_is_one_line_and_leaves_nothing(capsys, tmp_path, demos, line, cause):
+    assert main([word.format(demos.strip("'")) for word in line.split()]) == 1
+    (message,) = capsys.readouterr().err.splitlines()
+    assert message.startswith("error: ") and cause in message and not list(tmp_path.iterdir())
+
+
+def test_a_misspelt_flag_is_answered_with_the_right_one(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "dqn", "CartPole-v1", "--gama", "0.9"])
+    assert "--gamma" in capsys.readouterr().err
+
+
+def test_imitation_needs_no_environment_and_can_be_given_one_later(cli, demos):
+    assert cli(f"train fmq --dataset {demos} --pretrain-updates 3 --hidden 8 --run-dir run").out == ""
+    printed = cli("train fmq Pendulum-v1 --resume --run-dir run --steps 2 --episodes 1").out
+    assert [line.split(":")[0] for line in printed.splitlines()] == ["best-of-32", "one-step"]
+    log = hl.load_metrics("run")
+    assert (list(log["pretrained"]), list(log["steps"])) == ([3, 3], [0, 2])
+
+
+def test_seeds_end_with_a_table(cli, dqn):
+    *seeds, _, header, row = cli(f"train {dqn} --checkpoint-every 0 --seeds 3 4 5 --run-dir study").out.splitlines()
+    returns = [float(line.split()[3]) for line in seeds]
+    assert seeds[1] == "seed 4: " + cli(f"train {dqn} --seed 4").out.strip() and "IQM" in header
+    _, middle, low, _, high = row.split()
+    assert min(returns) <= float(low) < float(middle) < float(high) <= max(returns)
+    assert float(middle) == pytest.approx(np.mean(returns), abs=0.06)
+    assert sorted(path.name for path in Path("study").iterdir()) == ["run.toml", "seed-3", "seed-4", "seed-5"]
+
+
+def test_the_statistics_agree_with_scipys():
+    def trimmed(x, axis=-1):
+        return scipy.stats.trim_mean(x, 0.25, axis)
+
+    scores = np.random.default_rng(1).exponential(size=22)
+    assert interquartile_mean(scores) == pytest.approx(trimmed(scores))
+    theirs = scipy.stats.bootstrap([scores], trimmed, method="percentile", random_state=2).confidence_interval
+    assert bootstrap_interval(scores) == pytest.approx(tuple(theirs), rel=0.05)
+
+
+def test_ranks_share_one_new_folder_and_only_the_first_prints(dqn):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    command = [sys.executable, "-m", "hotloop", "train", *f"{dqn} --device cpu --seeds 0 1 --no-tensorboard".split()]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    ranks = [subprocess.Popen(command, env=os.environ | meeting | {"RANK": rank}, **pipes) for rank in "01"]
+    first, second = ([x for x in rank.communicate()[0].splitlines() if "Gloo" not in x] for rank in ranks)
+    assert [rank.returncode for rank in ranks] == [0, 0] and "IQM" in first[-2] and second == []
+    (folder,) = Path("runs").iterdir()
+    assert hl.load_metrics(folder / "seed-1")["steps"][-1] == 30 and any(folder.glob("seed-1/checkpoint/rank1-*"))
+
+
+def test_doctor(cli):
+    rows = dict(line.split(maxsplit=1) for line in cli("doctor --device cpu").out.splitlines())
+    assert (rows["kernels"], rows["self-check"], rows["hotloop"]) == ("Numba", "passed", hl.__version__)
