@@ -1,6 +1,9 @@
-"""Training speed on CartPole beside Stable-Baselines3, at equal settings, on one thread."""
+"""Training speed on CartPole beside Stable-Baselines3, TorchRL and Tianshou, at equal settings, on one thread."""
 
 import argparse
+import importlib
+import time
+from functools import partial
 
 import stable_baselines3 as sb3
 import torch
@@ -10,11 +13,10 @@ from timing import machine, microseconds_per_call
 import hotloop as hl
 
 ENV = "CartPole-v1"
-ROUNDS = 15
 RUN = 10**6  # what the schedules follow
 
 
-def dqn_pair(device, batch_size=64, prioritized=False):
+def dqn_pair(device, batch_size=64, prioritized=False, compile=False):
     shared = {"gamma": 0.99, "batch_size": batch_size, "learning_starts": 1000, "max_grad_norm": 10.0}
     ours = hl.DQN(
         **shared,
@@ -46,10 +48,10 @@ def dqn_pair(device, batch_size=64, prioritized=False):
         device=device,
         seed=0,
     )
-    return hl.Trainer(ENV, ours, total_steps=RUN, device=device, progress=False), theirs
+    return hl.Trainer(ENV, ours, total_steps=RUN, device=device, compile=compile, progress=False), theirs
 
 
-def ppo_pair(device):
+def ppo_pair(device, compile=False):
     shared = {"gamma": 0.99, "gae_lambda": 0.95}
     ours = hl.PPO(
         **shared,
@@ -64,24 +66,39 @@ def ppo_pair(device):
     )
     envs = make_vec_env(ENV, 8, seed=0)
     theirs = sb3.PPO("MlpPolicy", envs, **shared, n_steps=128, n_epochs=4, batch_size=128, device=device, seed=0)
-    return hl.Trainer(ENV, ours, num_envs=8, total_steps=RUN, device=device, progress=False), theirs
+    return hl.Trainer(ENV, ours, num_envs=8, total_steps=RUN, device=device, compile=compile, progress=False), theirs
 
 
-def race(name, ours, theirs, steps, device, rounds=ROUNDS):
-    turns = {"ours": lambda: ours.train(steps), "theirs": lambda: theirs.learn(steps, reset_num_timesteps=False)}
-    rates = [steps / time * 1e6 for time in microseconds_per_call(turns, 1, rounds, device).values()]
-    return f"| {name} | {rates[0]:,.0f} | {rates[1]:,.0f} | {rates[0] / rates[1]:.2f} |"
+def race(name, pair, others, steps, device, rounds):
+    """Each contestant takes `steps` steps in a turn. The first turn, which compiles, is timed apart."""
+    (eager, theirs), compiled = pair(device), pair(device, compile=True)[0]
+    turns = {"Stable-Baselines3": partial(theirs.learn, reset_num_timesteps=False)}
+    turns |= {"hotloop": eager.train, "hotloop, compiled": compiled.train}
+    first = {}
+    for contestant, learn in (turns := turns | others).items():
+        start = time.perf_counter()
+        learn(steps)
+        first[contestant] = time.perf_counter() - start
+    times = microseconds_per_call({k: partial(learn, steps) for k, learn in turns.items()}, 1, rounds, device)
+    for contestant, taken in times.items():
+        ratio = times["Stable-Baselines3"] / taken
+        yield f"| {name} | {contestant} | {steps / taken * 1e6:,.0f} | {ratio:.2f} | {first[contestant]:.0f} |"
 
 
-def table(device, rounds=ROUNDS):
-    yield "| Steps a second | hotloop | Stable-Baselines3 | Ratio |\n|---|---|---|---|"
-    yield race("DQN on CartPole", *dqn_pair(device), 1200, device, rounds)
-    yield race("PPO on CartPole", *ppo_pair(device), 4096, device, rounds)
+def table(device, rounds, all_peers=False):
+    peers = importlib.import_module("peers") if all_peers else None
+    yield "| Task | Library | Steps a second | Against Stable-Baselines3 | First turn, s |\n|---|---|---|---|---|"
+    yield from race("DQN", dqn_pair, peers.dqn(ENV) if peers else {}, 1200, device, rounds)
+    yield from race("PPO", ppo_pair, peers.ppo(ENV) if peers else {}, 3072, device, rounds)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--all-peers", action=argparse.BooleanOptionalAction, default=True)
+    args = parser.parse_args()
     torch.set_num_threads(1)
-    print(machine(device), *table(device), sep="\n")
+    print(machine(args.device))
+    for line in table(args.device, args.rounds, args.all_peers and args.device == "cpu"):
+        print(line, flush=True)

@@ -7,7 +7,7 @@ import hotloop as hl
 
 def keep_right(obs, actions):
     """How far right a chunk of actions, [rows, chunk, 2], takes a point that has yet to choose its side."""
-    return actions[:, :, 0].sum(1) * (obs[:, 1] < -0.5)
+    return actions[:, :, 0].sum(1) * (obs[:, 1] < -0.4)
 
 
 def steered(policy):

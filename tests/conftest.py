@@ -9,6 +9,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inh
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, cases that need CUDA")
+    parser.addoption("--compile-all", action="store_true", help="on the CPU too, run Inductor on every agent")
 
 
 @pytest.fixture

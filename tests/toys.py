@@ -136,6 +136,11 @@ def small_fmq(**settings):
     return hl.FMQ(**base | settings)
 
 
+def small_mpc(**settings):
+    base = {"horizon": 2, "population": 4, "elites": 2, "iterations": 1, "hidden": (8,), "ensemble": 2, "batch_size": 8}
+    return hl.MPC(**base | {"capacity": 150, "learning_starts": 20, "updates_per_step": 0.25} | settings)
+
+
 def random_play(env="Pendulum-v1", episodes=2):
     space = hl.envs.make_env(env, device="cpu").action_space
     space.seed(0)

@@ -62,7 +62,7 @@ def test_an_update_is_one_launch_and_makes_no_host_sync(cuda, case):
     run.train(320)
     torch.cuda.synchronize()
     collector, often = run.engine.collector, (graph for _, graph in run.engine._work.values() if graph._launch)
-    graphs = [*often, collector.round or collector.captured_decide]
+    graphs = [*often, collector.captured_decide if collector.round is None else collector.round]
     with torch.profiler.profile() as profile:
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from toys import random_play, small_dqn, small_fmq, small_ppo, trainer
+from toys import random_play, small_dqn, small_fmq, small_mpc, small_ppo, trainer
 
 import hotloop as hl
 from hotloop.errors import RankError
@@ -17,11 +17,7 @@ CASES = {
     "dqn": ("hotloop/CartPole-v1", small_dqn(), None),
     "ppo": ("hotloop/CartPole-v1", small_ppo(), None),
     "fmq": ("hotloop/Pendulum-v1", small_fmq(updates_per_step=0.1), random_play()),
-    "mpc": (
-        "hotloop/Pendulum-v1",
-        hl.MPC(horizon=2, population=4, elites=2, iterations=1, hidden=(8,), learning_starts=100),
-        None,
-    ),
+    "mpc": ("hotloop/Pendulum-v1", small_mpc(), None),
 }
 
 

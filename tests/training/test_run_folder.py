@@ -15,6 +15,7 @@ from hotloop.errors import CheckpointError, HotloopWarning, SettingError
 from hotloop.training import archive
 
 ENV = "hotloop/CartPole-v1"
+QUICK = small_ppo(lr=0.05)
 
 
 def run_in(folder, algorithm=None, **options):
@@ -36,7 +37,7 @@ def test_the_folder_records_settings_versions_and_device(tmp_path):
 
 
 def test_periodic_evaluation_keeps_the_best_policy_and_disturbs_nothing(tmp_path):
-    watched, plain = run_in(tmp_path, eval_every=96, eval_episodes=2), run_in(None)
+    watched, plain = run_in(tmp_path, QUICK, eval_every=96, eval_episodes=2), run_in(None, QUICK)
     watched.train(), plain.train()
     assert_same(watched.agent.state_dict(), plain.agent.state_dict())
     scores = rows(tmp_path)["eval_return"][:-1]

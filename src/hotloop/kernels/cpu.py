@@ -23,7 +23,7 @@ from hotloop.kernels.layout import (
     Overwritten,
     SumTree,
 )
-from hotloop.runtime.guard import opaque
+from hotloop.runtime.guard import opaque, opaque_unless_fused
 from hotloop.trees import Tree, tree_map
 
 Array: TypeAlias = np.ndarray
@@ -62,13 +62,13 @@ def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor)
     return from_numpy(slots[0]), from_numpy(slots[1])
 
 
-@opaque
+@opaque_unless_fused(reference.look_ahead)
 def look_ahead(lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
     returns, discounts, ends = _look_ahead(_members(lanes), indices.numpy(), n_step, gamma)
     return from_numpy(returns), from_numpy(discounts), from_numpy(ends)
 
 
-@opaque
+@opaque_unless_fused(reference.take)
 def take(fields: Tree, slots: Tensor | None) -> Tree:
     rows = None if slots is None else slots.numpy()
 
@@ -81,7 +81,7 @@ def take(fields: Tree, slots: Tensor | None) -> Tree:
     return tree_map(taken, fields)
 
 
-@opaque
+@opaque_unless_fused(reference.put)
 def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
     where = slots.numpy()
 

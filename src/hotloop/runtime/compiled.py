@@ -78,10 +78,10 @@ class Compiled:
             needed_later |= storages([operation[1:] for operation in stretch.after])
             work = [operation for operation in stretch.fused if not operation.is_view]
             if len(work) < _WORTH_FUSING:
-                middle = [operation.repeat for operation in work]
+                middle = [operation.repeater() for operation in work]
             else:
                 middle = [self._fuse(*_as_graph(stretch.fused, needed_later))]
-            program[:0] = [*(x.repeat for x in stretch.before), *middle, *(x.repeat for x in stretch.after)]
+            program[:0] = [*(x.repeater() for x in stretch.before), *middle, *(x.repeater() for x in stretch.after)]
             needed_later |= storages([operation[1:] for operation in stretch.before + work])
         return program
 

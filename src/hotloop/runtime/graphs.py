@@ -34,6 +34,7 @@ class Captured:
     """
 
     guard_type = Guard
+    recorded_on: tuple[str, ...] = ("cuda",)
 
     def __init__(
         self,
@@ -58,10 +59,7 @@ class Captured:
             return self._launch(*args)
         if self.warm_calls < WARM_UP_CALLS:
             return self._warm_up(args)
-        return self._capture(args) if self._needs_graph() else self._run_as_it_is(args)
-
-    def _needs_graph(self) -> bool:
-        return self.device.type == "cuda"
+        return self._capture(args) if self.device.type in self.recorded_on else self._run_as_it_is(args)
 
     def _run_as_it_is(self, args: tuple[Tree, ...]) -> Tree:
         self._launch = self.fn if self.borrow_outputs else lambda *args: _copies(self.fn(*args))

@@ -58,6 +58,22 @@ def opaque(kernel: Callable[P, R]) -> Callable[P, R]:
     return launch
 
 
+def opaque_unless_fused(plain: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`opaque`, for a kernel that only saves Python's overhead. The compiler gets its twin in plain torch."""
+
+    def mark(kernel: Callable[P, R]) -> Callable[P, R]:
+        launch = opaque(kernel)
+
+        @functools.wraps(kernel)
+        def either(*args: P.args, **kwargs: P.kwargs) -> R:
+            guard = _active.get()
+            return (kernel if guard is None else plain if guard.fuses else launch)(*args, **kwargs)
+
+        return either
+
+    return mark
+
+
 class Guard(TorchDispatchMode):
     """Watches one call of the function `name`, and notes the devices, generators and parameters it uses."""
 

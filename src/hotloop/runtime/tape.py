@@ -1,6 +1,8 @@
 """One real call of a function, as the operations that it ran, sorted into stretches that can be fused."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from hotloop.runtime.guard import Guard, aten
 from hotloop.trees import Tree, tree_leaves, tree_map
 
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_FILLS = {aten.rand: Tensor.uniform_, aten.randn: Tensor.normal_}  # the same draws, without a copy
 
 
 class Operation(NamedTuple):
@@ -36,10 +39,15 @@ class Operation(NamedTuple):
     def memory(self) -> set[int]:
         return storages(self[1:])
 
-    def repeat(self) -> None:
-        result = self.function(*self.args, **self.kwargs)
-        if result is not None:
-            tree_map(refill, self.result, result)
+    def repeater(self) -> Callable[[], object]:
+        """A function that does it again, into the same memory."""
+        function, args, kwargs, result = self
+        if fill := _FILLS.get(getattr(function, "overloadpacket", None)):
+            return partial(fill, result, generator=kwargs.get("generator"))
+        call = partial(function, *args, **kwargs)
+        if storages(result) <= storages((args, kwargs)):
+            return call
+        return lambda: tree_map(refill, result, call())
 
 
 class Recorder(Guard):

@@ -15,19 +15,18 @@ from hotloop.trees import Tree, tree_leaves
 
 
 class Recorded(Captured):
-    def _needs_graph(self) -> bool:
-        return True
+    recorded_on = ("cpu",)
 
     def _record(self, inputs: tuple[Tree, ...]) -> tuple[Callable[[], None], Tree]:
         recorder = Recorder(self.name)
         with recorder.watching():
             outputs = self.fn(*inputs)
-        launches = [operation for operation in recorder.tape if not operation.is_view]
+        launches = [operation.repeater() for operation in recorder.tape if not operation.is_view]
 
         @torch.inference_mode()
         def replay() -> None:
-            for operation in launches:
-                operation.repeat()
+            for launch in launches:
+                launch()
 
         return replay, outputs
 

@@ -62,9 +62,11 @@ class Collector(Resident):
         self.captured_observe = mode.captured(mode.fused(self.observe, env.reuses_outcome), env.reuses_outcome)
         self.round: Callable[[], None] | None = None
         if env.capturable:
-            self._round_steps, self._fused_step = agent.round_steps, mode.fused(self._step_on_device)
+            self._fused_step = mode.fused(self._step_on_device)
             self._captured_step = mode.captured(self._fused_step)
-            self.round = self._captured_step if agent.round_steps == 1 else mode.captured(self._round_on_device)
+            self.round = functools.partial(self._repeat, self._captured_step, agent.round_steps)
+            if agent.round_steps > 1 and mode.graph and device.type in mode.graph.recorded_on:
+                self.round = mode.captured(functools.partial(self._repeat, self._fused_step, agent.round_steps))
 
     def step(self, meanwhile: Callable[[], None] | None = None) -> None:
         """`meanwhile` runs while the simulators do."""
@@ -86,9 +88,10 @@ class Collector(Resident):
         with torch._C._InferenceMode(True):
             self.observe(decision, self.env.step(action))
 
-    def _round_on_device(self) -> None:
-        for _ in range(self._round_steps):
-            self._fused_step()
+    @staticmethod
+    def _repeat(step: Callable[[], None], times: int) -> None:
+        for _ in range(times):
+            step()
 
     def decide(self) -> tuple[Decision, Tree]:
         with torch._C._InferenceMode(True):  # the public wrapper takes longer than an operation

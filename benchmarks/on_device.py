@@ -1,0 +1,152 @@
+"""PPO with the task on the device: rollouts, the time until CartPole is solved, ranks, and precision."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+from learning import EVALUATION_SEED
+from timing import machine, microseconds_per_call
+
+import hotloop as hl
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from ppo_on_the_device import ENV, NUM_ENVS, SETTINGS
+
+SOLVED, LENGTH = 475, 100_000
+
+
+def rollouts():
+    """Acting, stepping, storing and counting, with no update."""
+    turns, sizes = {}, {"CartPole-v1": 8, ENV: 4096}
+    for env, count in sizes.items():
+        turns[env] = hl.Trainer(env, hl.PPO(), num_envs=count, device="cpu", progress=False).engine.collector.step
+    rates = [sizes[env] / taken * 1e6 for env, taken in microseconds_per_call(turns, 128, 9).items()]
+    yield f"| {rates[0]:,.0f} | {rates[1]:,.0f} | {rates[1] / rates[0]:.0f} |"
+
+
+def score(act):
+    """Of the greedy policy, in Gymnasium's own CartPole."""
+    envs = gym.make_vec("CartPole-v1", 20)
+    obs, returns, playing = envs.reset(seed=EVALUATION_SEED)[0], np.zeros(20), np.ones(20, bool)
+    while playing.any():
+        obs, reward, terminated, truncated, _ = envs.step(act(obs))
+        returns += reward * playing
+        playing &= ~(terminated | truncated)
+    return returns.mean()
+
+
+def seconds_to_solve(build, steps_between_looks):
+    """From building the learner to the first look that scores 475. The looks themselves are not counted."""
+    start = time.perf_counter()
+    learn, act = build()
+    for steps in range(steps_between_looks, LENGTH, steps_between_looks):
+        learn(steps_between_looks)
+        paused = time.perf_counter()
+        if score(act) >= SOLVED:
+            return paused - start, steps
+        start += time.perf_counter() - paused
+    return float("inf"), LENGTH
+
+
+def ours(seed):
+    trainer = hl.Trainer(ENV, SETTINGS, num_envs=NUM_ENVS, total_steps=LENGTH, seed=seed, device="cpu", progress=False)
+    return trainer.train, trainer.policy.act_batch
+
+
+def zoo(seed):
+    """RL Zoo's tuned PPO settings for CartPole-v1, whose rate and clip fall linearly over the run."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
+    settings = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20, "ent_coef": 0.0}
+    steps = [0]  # learn() is called in pieces, so its own measure of progress cannot be used
+    schedules = {
+        "learning_rate": lambda _: 1e-3 * (1 - steps[0] / LENGTH),
+        "clip_range": lambda _: 0.2 * (1 - steps[0] / LENGTH),
+    }
+    model = PPO(
+        "MlpPolicy", make_vec_env("CartPole-v1", 8, seed=seed), **settings, **schedules, seed=seed, device="cpu"
+    )
+
+    def learn(count):
+        steps[0] = model.learn(count, reset_num_timesteps=False).num_timesteps
+
+    return learn, lambda obs: model.predict(obs, deterministic=True)[0]
+
+
+def solve():
+    contestants = {"hotloop": (ours, NUM_ENVS * SETTINGS.rollout_steps), "Stable-Baselines3": (zoo, 512)}
+    for build, steps in contestants.values():
+        build(99)[0](steps)  # both import more of torch on first use
+    found = {name: [] for name in contestants}
+    for seed in range(5):
+        for name, (build, steps) in contestants.items():
+            found[name].append(seconds_to_solve(lambda build=build, seed=seed: build(seed), steps))
+    for name, runs in found.items():
+        listed = ", ".join(f"{seconds:.2f} s ({steps:,})" for seconds, steps in runs)
+        yield f"| {name} | {statistics.median(seconds for seconds, _ in runs):.2f} | {listed} |"
+
+
+def rank():
+    """What `ranks` starts: default PPO, but for minibatches that give the exchange something to hide behind."""
+    for size in (128, 512):
+        trainer = hl.Trainer(
+            "CartPole-v1", hl.PPO(minibatch_size=size), total_steps=10**7, device="cpu", progress=False
+        )
+        steps = 2048 * trainer.ranks.count
+        taken = microseconds_per_call({"": lambda trainer=trainer, steps=steps: trainer.train(steps)}, 1, 7)[""]
+        if trainer.ranks.index == 0:
+            yield f"{steps / taken * 1e6}"
+
+
+def ranks():
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    rates = []
+    for count in (1, 2):
+        done = subprocess.run([*launch, f"--nproc-per-node={count}", __file__, "rank"], capture_output=True, check=True)
+        rates.append([float(line) for line in done.stdout.splitlines() if line[:1].isdigit()])
+    for size, one, two in zip((128, 512), *rates, strict=True):
+        yield f"| Minibatch {size} | {one:,.0f} | {two:,.0f} | {two / one:.2f} |"
+
+
+def precision(device="cpu"):
+    for name in ("float32", "bfloat16", "tf32")[: 2 if device == "cpu" else 3]:
+        scores = []
+        for seed in range(3):
+            options = {"seed": seed, "precision": name, "device": device, "progress": False}
+            trainer = hl.Trainer("hotloop/Acrobot-v1", SETTINGS, num_envs=NUM_ENVS, **options)
+            trainer.train(200_000)
+            scores.append(trainer.evaluate(50, seed=EVALUATION_SEED, env=gym.make_vec("Acrobot-v1", 50)).mean_return)
+        yield f"| {name} | {statistics.median(scores):.1f} | {', '.join(f'{x:.1f}' for x in scores)} |"
+
+
+def gpu_table():
+    yield "| PPO on device CartPole, 64 x 64, 4 epochs | Steps a second | Return |\n|---|---|---|"
+    settings = hl.PPO(rollout_steps=32, minibatch_size=2**17, epochs=4, lr=5e-3)
+    for compiled in (False, True):
+        options = {"total_steps": 2**27, "compile": compiled, "device": "cuda", "progress": False}
+        trainer = hl.Trainer(ENV, settings, num_envs=2**15, **options)
+        trainer.train(2**23)  # past warm-up and capture
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        trainer.train()
+        torch.cuda.synchronize()
+        rate = (2**27 - 2**23) / (time.perf_counter() - start)
+        yield f"| compile={compiled} | {rate:,.0f} | {score(trainer.policy.act_batch):.0f} |"
+    yield "\n| Precision, PPO on Acrobot | Median | Seeds |\n|---|---|---|"
+    yield from precision("cuda")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (rollouts, solve, ranks, rank, precision)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    torch.set_num_threads(1)
+    for part in parser.parse_args().parts:
+        print(f"{part}: {machine()}", *parts[part](), sep="\n", flush=True)
