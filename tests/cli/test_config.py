@@ -54,6 +54,7 @@ def test_the_record_of_a_run_from_python_is_a_config_too(cli):
         ("settings = 3", "must be a table"),
         ('steps = "10"', "steps must be a whole number"),
         ("steps = 1.5", "steps must be a whole number"),
+        ('run_dir = ""', "must be a path"),
         ("compile = 1", "true or false"),
         ('precision = "half"', "bfloat16"),
         ("[settings]\nhidden = 64", "a list"),

@@ -20,6 +20,7 @@ from hotloop.errors import CheckpointError
         ("task/action_space/n", [10**9], "spaces declare"),
         ("task/env_id", ["os:x"], "wrong type"),
         ("trainer/options/num_envs", 10**6, "environments or rows"),
+        ("trainer/ranks/0/dataset", [0, 5], "environments or rows"),
         ("trainer/updates", "many", "whole number"),
     ],
 )
@@ -30,7 +31,7 @@ def test_what_the_files_cannot_hold_is_refused_before_it_is_built(path, value, c
     *parents, last = path.split("/")
     table = manifest
     for key in parents:
-        table = table[key]
+        table = table[int(key) if key.isdigit() else key]
     table[last] = value
     header["crc32"] = zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
     Path("saved/hotloop.json").write_text(json.dumps(header | manifest))

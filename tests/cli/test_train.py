@@ -99,6 +99,7 @@ def test_imitation_needs_no_environment_and_can_be_given_one_later(cli, demos):
 
 def test_seeds_end_with_a_table(cli, dqn):
     *seeds, _, header, row = cli(f"train {dqn} --checkpoint-every 0 --seeds 3 4 5 --run-dir study").out.splitlines()
+    assert cli("eval study --episodes 1").out.splitlines()[-1] == row
     returns = [float(line.split()[3]) for line in seeds]
     assert seeds[1] == "seed 4: " + cli(f"train {dqn} --seed 4").out.strip() and "IQM" in header
     _, middle, low, _, high = row.split()

@@ -18,7 +18,7 @@ Config: TypeAlias = dict[str, Any]  # some of the options, the algorithm's name,
 ALGORITHMS = {name.lower(): algorithm for name, algorithm in BUILT_IN.items()}
 MAX_BYTES = 32 * 1024
 MAX_LINE = 2_000  # a dotted key takes the parser a time that grows with the square of its length
-_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string", Path: "a string"}
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a name", Path: "a path"}
 
 
 def read_config(path: Path, algorithm: str | None = None) -> Config:
@@ -112,7 +112,7 @@ def _converted(value: Any, kind: Any) -> Any:
         return tuple(_converted(part, get_args(kind)[0]) for part in value)
     if kind is int and type(value) is float and value.is_integer():  # as in steps = 1e6
         value = int(value)
-    if (type(value) is int and abs(value) >= 2**63) or (type(value) is str and "\0" in value):
+    if (type(value) is int and abs(value) >= 2**63) or (type(value) is str and (not value or "\0" in value)):
         raise TypeError
     if type(value) is kind or (type(value), kind) in ((int, float), (str, Path)):
         return kind(value)

@@ -9,12 +9,13 @@ from tyro.conf import Positional
 
 from hotloop.cli.options import flag
 from hotloop.cli.recipe import choose_threads
+from hotloop.cli.resuming import seed_folders
 from hotloop.cli.scores import ONE_STEP, print_scores
 from hotloop.errors import SettingError
 from hotloop.flow import SMC, BeamSearch, BestOfN, Guided, Softmax
 from hotloop.flow.search import Search
 from hotloop.runtime.settings import given, require_count
-from hotloop.training import load_policy
+from hotloop.training import Policy, load_policy
 from hotloop.training.progress import say
 from hotloop.training.run_folder import CHECKPOINT
 from hotloop.training.video import record_video
@@ -61,7 +62,7 @@ class Eval:
     """Play a saved policy, and print its score."""
 
     path: Positional[Path]
-    """A checkpoint, a policy, or the folder of a run."""
+    """A checkpoint, a policy, or the folder of a run or of several seeds."""
     searching: Searching
     env: str | None = None
     """A Gymnasium id or a Doom .cfg file. None takes the id that it was trained on."""
@@ -83,16 +84,18 @@ class Eval:
     def run(self) -> int:
         require_count(1, episodes=self.episodes, video_episodes=self.video_episodes)
         require_count(0, seed=self.seed)
-        search, inner = self.searching.build(), self.path / CHECKPOINT
-        policy = load_policy(inner if inner.is_dir() else self.path, device=self.device)
-        choose_threads(policy, None)
-        policy = policy.with_options(
-            deterministic=self.deterministic, search=search, execute=self.execute, seed=self.seed
-        )
-        env = self.env or policy.task.saved_env()
+        search, paths = self.searching.build(), seed_folders(self.path) or {0: self.path}
+        options: dict[str, Any] = {"deterministic": self.deterministic, "execute": self.execute, "seed": self.seed}
+        policies = {seed: self._load(path).with_options(search=search, **options) for seed, path in paths.items()}
+        first = next(iter(policies.values()))
+        choose_threads(first, None)
+        env = self.env or first.task.saved_env()
         if self.video:
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame would look for a display
-            frames = record_video(policy, env, self.video, self.video_episodes, self.seed)
+            frames = record_video(first, env, self.video, self.video_episodes, self.seed)
             say(f"Wrote {frames:,} frames to {self.video}")
-        print_scores({self.seed: policy}, env, self.episodes, self.seed)
+        print_scores(policies, env, self.episodes, self.seed)
         return 0
+
+    def _load(self, path: Path) -> Policy:
+        return load_policy(path / CHECKPOINT if (path / CHECKPOINT).is_dir() else path, device=self.device)

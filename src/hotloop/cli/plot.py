@@ -6,9 +6,9 @@ from pathlib import Path
 from tyro.conf import Positional
 
 from hotloop.cli.config import Config, read_config
+from hotloop.cli.resuming import seed_folders
 from hotloop.errors import SettingError
 from hotloop.training import load_metrics
-from hotloop.training.metrics import METRICS_FILE
 from hotloop.training.plots import plot_runs
 from hotloop.training.progress import say
 from hotloop.training.run_folder import RECORD
@@ -53,7 +53,7 @@ class _Group:
 
     @classmethod
     def of(cls, name: str) -> "_Group":
-        folders = sorted(file.parent for file in Path(name).glob(f"seed-*/{METRICS_FILE}")) or [Path(name)]
+        folders = list(seed_folders(Path(name)).values()) or [Path(name)]
         try:
             records = [read_config(folder / RECORD) for folder in folders]
         except SettingError:  # such as a run of the user's own algorithm, which is drawn by itself

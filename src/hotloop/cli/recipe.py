@@ -45,7 +45,7 @@ class Recipe:
         saved = Saved(folder, config["algorithm"])
         recipe = cls.of(saved.overridden_by(config))
         saved.require_continuable(recipe.options, recipe.algorithm)
-        return replace(recipe, checkpoint=saved.archive and folder / CHECKPOINT)
+        return replace(recipe, checkpoint=folder / CHECKPOINT if saved.archive else None)
 
     def for_each_seed(self) -> list["Recipe"]:
         folder, seeds = self.options.run_dir, self.options.seeds

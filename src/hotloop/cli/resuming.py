@@ -23,6 +23,12 @@ def holds_run(folder: Path) -> bool:
         raise CheckpointError(f"Cannot look into {folder}: {error.strerror}. Choose another folder.") from None
 
 
+def seed_folders(folder: Path) -> dict[int, Path]:
+    """The runs that --seeds has begun in `folder`."""
+    runs = (file.parent for file in folder.glob(f"seed-*/{METRICS_FILE}"))
+    return dict(sorted((int(seed), run) for run in runs if (seed := run.name.removeprefix("seed-")).isdecimal()))
+
+
 class Saved:
     """`config` is the run as last started: its record, or failing that, what its checkpoint knows."""
 
@@ -64,7 +70,8 @@ class Saved:
 
     def _require_same_settings(self, record: dict[str, Any], algorithm: Any) -> None:
         spec = Task.from_record(record["task"]).spec()
-        before, now = (asdict(a.resolved(spec)) for a in (algorithm_from_record(record["algorithm"]), algorithm))
+        saved: Any = algorithm_from_record(record["algorithm"])
+        before, now = asdict(saved.resolved(spec)), asdict(algorithm.resolved(spec))
         for name in before:
             if before[name] != now[name]:
                 self._refuse(name, before[name], now[name])

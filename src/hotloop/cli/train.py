@@ -18,7 +18,7 @@ from hotloop.cli.scores import print_scores
 from hotloop.errors import CheckpointError, EnvError, NonFiniteError
 from hotloop.runtime.devices import resolve_device
 from hotloop.runtime.ranks import Ranks, join_ranks
-from hotloop.training import Trainer
+from hotloop.training import Policy, Trainer
 from hotloop.training.archive import MANIFEST, Archive
 from hotloop.training.progress import say
 from hotloop.training.run_folder import CHECKPOINT, RECORD
@@ -49,7 +49,7 @@ class Train(Options, Generic[Settings]):
 
     def run(self, typed: set[str]) -> int:
         recipe = Recipe.in_its_folder(self.wanted(typed))
-        ranks, policies = join_ranks(resolve_device(recipe.options.device).type), {}
+        ranks, policies = join_ranks(resolve_device(recipe.options.device).type), dict[int, Policy]()
         with _run_dir(recipe, ranks) as folder:
             recipe = replace(recipe, options=replace(recipe.options, run_dir=folder))
             for run in recipe.for_each_seed():

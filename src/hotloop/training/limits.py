@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from hotloop.errors import CheckpointError
 from hotloop.training.records import Task, algorithm_from_record
 
-SPARE_VALUES = 2**23  # what a policy may declare beyond one value for each byte of its files
+SPARE_VALUES = 2**24  # what a policy may declare beyond one value for each byte of its files
 _FACTORIES = (torch.empty, torch.zeros, torch.ones)
 
 
@@ -28,7 +28,7 @@ def require_credible(record: dict[str, Any], bytes_on_disk: Callable[[str], int]
     with suppress(CheckpointError):  # the user's own algorithm is built from the user's own settings
         algorithm, spec = algorithm_from_record(record["algorithm"]), Task.from_record(task).spec()
         with torch.random.fork_rng(devices=[]), _Rehearsal(limit):
-            algorithm.controller(spec)
+            algorithm.controller(spec).initial_carry(1)
     if "trainer" in record:
         _require_credible_run(record["trainer"], record["groups"], bytes_on_disk)
 
@@ -47,7 +47,9 @@ def _require_credible_run(state: dict[str, Any], groups: dict[str, Any], bytes_o
         _whole(count)
     for rank, own in enumerate(state["ranks"]):
         sizes = {size for tensor in groups[f"rank{rank}"]["tensors"].values() for size in tensor["shape"]}
-        if num_envs not in {0, *sizes} or max([num_envs, *(own["dataset"] or ())]) > bytes_on_disk(f"rank{rank}"):
+        slots, transitions = own["dataset"] or (2, 1)
+        fits = 0 < transitions < slots and max(num_envs, slots) <= bytes_on_disk(f"rank{rank}")
+        if not fits or num_envs not in {0, *sizes}:
             raise IncredibleError("it declares environments or rows of a dataset that its files do not hold")
         if not all({type(total), type(count)} <= {int, float} for total, count in own["totals"].values()):
             raise IncredibleError("its running metrics are not numbers")
@@ -70,6 +72,8 @@ class _Rehearsal(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _FACTORIES:
             self.values += torch.empty(*args, device="meta").numel()
+        elif func is torch.Tensor.new_zeros:
+            self.values += torch.empty(*args[1:], device="meta").numel()
         elif func is torch.linspace:
             self.values += args[2]
         if self.values > self.limit:

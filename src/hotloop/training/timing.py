@@ -34,8 +34,7 @@ def time_pretraining(trainer: Trainer, seconds: float) -> float:
 def time_training(trainer: Trainer, seconds: float) -> Timing:
     """Once updates have begun: `seconds` of the real loop, and then `seconds` of its parts in turn."""
     engine, ranks = trainer.engine, trainer.ranks.count
-    assert engine.collector is not None
-    one_graph, overlaps = engine.collector.round is not None, engine.overlaps
+    one_graph, overlaps = bool(engine.env and engine.env.capturable), engine.overlaps
     total = math.ceil((trainer.total_steps or 1) / ranks)
     loop, pretrained = _Loop(trainer, engine.step, trainer.agent.round_steps * engine.num_envs, total), engine.updates
     while engine.updates == pretrained and loop.done < total:
@@ -116,7 +115,7 @@ def _take_apart(trainer: Trainer) -> _Stopwatch:
     engine, watch = trainer.engine, _Stopwatch(trainer.device)
     collector: Any = engine.collector
     env, engine.overlaps = collector.env, False
-    if collector.round is not None:  # the task's step becomes a graph of its own
+    if env.capturable:  # the task's step becomes a graph of its own
         step = torch.inference_mode()(env.step)
         collector.round, env.step = None, engine.mode.captured(engine.mode.fused(lambda action: step(action)))
     if isinstance(env, HostEnv):

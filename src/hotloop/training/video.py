@@ -30,7 +30,7 @@ def record_video(policy: Policy, env_id: str, path: Path, episodes: int = 1, see
     imageio = import_extra("imageio.v2", "viz", "Writing a video")
     env, draw, rate = _camera(env_id, policy)
     if path.suffix.lower() == ".gif":
-        encoding = {"duration": 1000 / rate, "loop": 0}
+        encoding: dict[str, Any] = {"duration": 1000 / rate, "loop": 0}
     else:
         import_extra("imageio_ffmpeg", "viz", "Writing a video")
         encoding = {"fps": rate, "macro_block_size": 2, "ffmpeg_log_level": "error"}
