@@ -39,10 +39,10 @@ def scores(phase, trainer, envs, measure="mean_return"):
     return {name: getattr(hl.evaluate(x, envs, 50, seed=EVALUATION_SEED), measure) for name, x in policies.items()}
 
 
-def gaussian_actor(teacher, seed, updates=2000):
+def gaussian_actor(teacher, seed, updates=3000):
     """Learns N(0.3, 0.5 ** 2), in a hand-written loop."""
     torch.manual_seed(seed)
-    actor, obs = flow.FlowMapActor(0, 1, hidden=(64, 64), time_features=0), torch.zeros(512, 0)
+    actor, obs = flow.FlowMapActor(0, 1, hidden=(64, 64), time_features=0), torch.zeros(1024, 0)
     optimizer = hl.Adam(actor.parameters())
     for update in range(updates):
         optimizer.lr.fill_(3e-3 * (1 + np.cos(np.pi * update / updates)) / 2)
@@ -55,13 +55,13 @@ def gaussian_actor(teacher, seed, updates=2000):
 
 
 def gaussian(seed):
-    found, obs = {}, torch.zeros(4000, 0)
-    for teacher in ("progressive", "lagrangian", "eulerian"):
+    found, obs = {}, torch.zeros(2000, 0)
+    for teacher in ("eulerian", "progressive", "lagrangian"):  # the last one is then guided
         actor, noise = gaussian_actor(teacher, seed), torch.randn(len(obs), 1)
         error = noise + actor(obs, noise, 0, 1) - (0.3 + 0.5 * noise)
         found[f"rms error, {teacher}"] = error.square().mean().sqrt().item()
-    for search in (flow.Guided(temperature=1.0), flow.SMC(temperature=1.0)):
-        actions = torch.cat([search(actor, lambda _, a: 2 * a[:, 0], part, clip=False) for part in obs.split(200)])
+    for search in (flow.Guided(temperature=1.0), flow.SMC(temperature=1.0, particles=128)):
+        actions = torch.cat([search(actor, lambda _, a: 2 * a[:, 0], part, clip=False) for part in obs.split(50)])
         name = type(search).__name__
         found |= {f"{name} mean": actions.mean().item(), f"{name} deviation": actions.std().item()}
     return found
@@ -80,7 +80,7 @@ def imitation(seed):
     obs, total = np.stack([cos, sin, speed], 1), 0.0
     for _ in range(200):
         obs, reward, *_ = envs.step(trainer.policy.act_batch(obs))
-        total += reward.mean()
+        total += float(reward.mean())
     return {"one step, from the 56 recorded starts": total}
 
 
@@ -105,7 +105,7 @@ def no_dataset(seed):
 
 
 def routes(seed):
-    policy = two_routes.flow_policy(two_routes.demonstrations(), 4000, seed)
+    policy = two_routes.flow_policy(two_routes.demonstrations(), 12_000, seed)
     found = {}
     for name, each in (("one step", policy), ("steered", steering.steered(policy))):
         shares = two_routes.play(each, seed=EVALUATION_SEED)[1]

@@ -15,5 +15,5 @@ def steered(policy):
 
 
 if __name__ == "__main__":
-    policy = flow_policy(demonstrations(), 4_000)
+    policy = flow_policy(demonstrations(), 12_000)
     draw({"As trained": policy, "Guided": steered(policy)}, "steering.png")

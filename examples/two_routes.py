@@ -44,7 +44,7 @@ def demonstrations(starts=100):
 
 
 def flow_policy(dataset, updates, seed=0):
-    trainer = hl.Trainer(None, hl.FMQ(chunk=CHUNK, lr=3e-3, batch_size=256), dataset=dataset, seed=seed)
+    trainer = hl.Trainer(None, hl.FMQ(chunk=CHUNK, hidden=(64,) * 5, lr=8e-3), dataset=dataset, seed=seed)
     trainer.pretrain(updates)
     return trainer.policy
 
@@ -100,4 +100,4 @@ def draw(policies, file):
 
 if __name__ == "__main__":
     data = demonstrations()
-    draw({"Flow map, one step": flow_policy(data, 4_000), "Gaussian": GaussianPolicy(data, 2_000)}, "two_routes.png")
+    draw({"Flow map, one step": flow_policy(data, 12_000), "Gaussian": GaussianPolicy(data, 1_000)}, "two_routes.png")

@@ -101,9 +101,9 @@ class Controller(Module, ABC):
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
         """The expected discounted return of each row, in the environment's reward units."""
 
-    def with_options(self, **options: Any) -> "Controller":
+    def with_options(self, search: Any = None, execute: int | None = None, reward: Any = None) -> "Controller":
         """A controller on the same weights that decides differently, for `Policy.with_options`."""
-        raise SettingError(f"{', '.join(options)} applies only to a flow policy, such as FMQ's. Leave it out.")
+        raise SettingError("search, execute and reward apply only to a flow policy, such as FMQ's. Leave them out.")
 
 
 class Agent(Module, ABC):

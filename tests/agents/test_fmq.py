@@ -54,10 +54,10 @@ def test_imitation_keeps_both_modes_and_can_be_steered(tmp_path):
 @pytest.mark.parametrize(("terminated", "value"), [(True, 50), (False, 100)])
 def test_values_are_in_reward_units_and_a_time_limit_bootstraps(terminated, value):
     data = bandit_data(np.linspace(-1, 1, 20), np.full(20, 50.0), terminated)
-    run = trainer(None, small_fmq(gamma=0.5, lr=3e-3, target_tau=0.2), dataset=data)
+    run = trainer(None, small_fmq(gamma=0.5, lr=3e-3, target_tau=0.2, candidates=1), dataset=data)
     row = run.pretrain(300)
     assert run.agent.controller.reward_scale == approx(1 / 50)
-    assert [run.policy.value([0.0]), row["q_mean"]] == approx([value] * 2, rel=0.1)
+    assert [run.policy.value([0.0]), row["q_mean"]] == approx([value] * 2, rel=0.05)
 
 
 def test_online_learning_moves_the_one_step_action_to_the_best():

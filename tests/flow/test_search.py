@@ -145,24 +145,24 @@ def test_guided_steps_with_the_exact_gradient(steps, deviation, monkeypatch):
         return estimators.Estimate(None, x[:, 0] * 0 + 2 * t * DEVIATION**2 / width(t) ** 2, torch.full((len(x),), 9.0))
 
     monkeypatch.setattr(estimators, "weighted_estimate", exact)
-    search = Guided(temperature=1.0, steps=steps, particles=64)
+    search = Guided(temperature=1.0, steps=steps, particles=64, euler=True)
     assert moments(search, clip=False) == approx([0.8, deviation], abs=0.007)
 
 
 @pytest.mark.parametrize(
-    ("search", "deviation"),
+    "search",
     [
-        (Softmax(256), 0.5),
-        (Guided(), 0.456),
-        (Guided(temperature=1.0, estimator="glass", inner_steps=6, particles=8, group=5), 0.456),
-        (SMC(temperature=1.0, value_particles=2), 0.5),
-        (SMC(temperature=1.0, value_particles=1, threshold=0.5), 0.5),
+        Softmax(256),
+        Guided(),
+        Guided(temperature=1.0, estimator="glass", inner_steps=6, particles=8, group=5),
+        SMC(temperature=1.0, value_particles=2),
+        SMC(temperature=1.0, value_particles=1, threshold=0.5),
     ],
     ids=["softmax", "guided", "glass", "smc", "smc, seldom resampled"],
 )
-def test_samplers_draw_from_the_tilted_policy(search, deviation):
+def test_samplers_draw_from_the_tilted_policy(search):
     # This reward's deviation is 1, so the automatic temperature is 1 too.
-    assert moments(search, count=2000, clip=False) == approx([0.8, deviation], abs=0.04)
+    assert moments(search, count=2000, clip=False) == approx([0.8, 0.5], abs=0.04)
 
 
 def test_the_automatic_temperature_ignores_the_rewards_units():

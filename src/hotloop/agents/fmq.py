@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
 
 import torch
@@ -25,6 +25,8 @@ from hotloop.values import soft_value
 
 VECTOR_DEFAULTS = {"lr": 1e-3, "batch_size": 128}
 IMAGE_DEFAULTS = {"lr": 3e-4, "batch_size": 64}
+FINE_TUNING_DEFAULTS = {"learning_starts": 0, "anchor_tau": 0.0}
+ONLINE_DEFAULTS = {"learning_starts": 1_000, "anchor_tau": 0.01}
 PUBLISHED: dict[str, Any] = {
     **{"lr": 3e-4, "lr_decay": False, "batch_size": 256, "hidden": (512,) * 4, "time_features": 64, "chunk": 5},
     **{"target_candidates": 32, "trust_radius": 1.0, "anchor_tau": 0.0, "target_tau": 0.005, "reward_scale": 1.0},
@@ -126,8 +128,10 @@ class FMQ:
     def controller(self, spec: Spec) -> "FMQController":
         return FMQController(self, spec)
 
-    def build(self, spec: Spec, run: Run) -> "FMQAgent":
-        return FMQAgent(self, spec, run)
+    def build(self, spec: Spec, run: Run) -> "ImitationAgent":
+        if self.critics and not spec.has_rewards:
+            raise SettingError("The dataset has no rewards for the critics to learn from. Leave critics out.")
+        return (FMQAgent if self.resolved(spec).critics else ImitationAgent)(self, spec, run)
 
 
 class FMQController(Controller):
@@ -142,9 +146,9 @@ class FMQController(Controller):
         self.settings = s = settings.resolved(spec)
         self.normalizer = ObservationNormalizer(spec.observation_space, vectors=s.normalize_observations, pixels=False)
         self.actor = Actor(spec, s.chunk, s.hidden, s.time_features, s.encoder)
-        self.critics = Critics(spec, s.chunk, s.critics, s.hidden, s.encoder) if s.critics else None
+        self.critics: Any = Critics(spec, s.chunk, s.critics, s.hidden, s.encoder) if s.critics else None
         # Online updates train only the jump to the end, so guidance needs the actor as pretraining left it.
-        self.offline_actor = frozen_copy(self.actor) if s.critics else None
+        self.offline_actor: Any = frozen_copy(self.actor) if s.critics else None
         self.search: Search = BestOfN(s.candidates if s.critics else 1)
         self.execute, self.reward, self._guided = s.chunk, None, False
         self.register_buffer("reward_scale", torch.tensor(float(s.reward_scale or 1)))
@@ -191,7 +195,7 @@ class FMQController(Controller):
         return self._q(self._critics().encoder(self.normalizer(obs)), chunk)
 
     def plan(self, obs: Tree, generator: torch.Generator | None) -> Tensor:
-        actor: Any = self.offline_actor if self._guided else self.actor
+        actor = self.offline_actor if self._guided else self.actor
         standard = self.normalizer(obs)
         reward: Reward = self.reward or self._q
         reads_critics = self.reward is None and self.critics is not None and self.search != BestOfN(1)
@@ -215,31 +219,22 @@ class FMQController(Controller):
         return self.critics
 
 
-class FMQAgent(Agent):
+class ImitationAgent(Agent):
+    """The actor's half of FMQ, which is all there is without critics."""
+
     controller: FMQController
     progress: Tensor
-    off_policy = True
 
     def __init__(self, settings: FMQ, spec: Spec, run: Run) -> None:
         super().__init__()
-        offline = run.dataset is not None
-        s = check.fill_defaults(settings.resolved(spec), {"learning_starts": 0 if offline else 1_000})
-        s = check.fill_defaults(s, {"anchor_tau": 0.0 if offline else 0.01})
-        self.settings = s = check.fill_defaults(s, {"trust_radius": 0.3 if s.anchor_tau else 3.0})
-        if s.critics and not spec.has_rewards:
-            raise SettingError("The dataset has no rewards for the critics to learn from. Leave critics out.")
-        self.device = run.device
-        self.controller = controller = s.controller(spec).to(run.device)
-        self.target = frozen_copy(controller.critics) if s.critics else None
-        self.anchor = frozen_copy(controller.actor) if s.critics else None
+        self.settings = s = settings.resolved(spec)
+        self.controller = s.controller(spec).to(run.device)
+        self.optimizer = Adam(self.controller.parameters(), s.lr)
+        self.replay = ChunkReplay(s.capacity, spec, run, chunk=s.chunk, gamma=s.gamma)
         self.rewards = RunningMoments((), eps=0.0).to(run.device)
-        self.optimizer = Adam(controller.parameters(), s.lr)
-        self.replay = ChunkReplay(
-            s.capacity, spec, run if s.critics else replace(run, num_envs=0), chunk=s.chunk, gamma=s.gamma
-        )
         self.rng = Rng(derive_seed(run.seed, "noise"), run.device)
         self.register_buffer("progress", torch.zeros((), device=run.device))
-        if offline:
+        if run.dataset is not None:
             self._calibrate()
 
     def observe(self, step: Step) -> None:
@@ -253,13 +248,63 @@ class FMQAgent(Agent):
         self.progress.fill_(batches.curriculum(clock.steps, warmup, end))
         self._anneal_lr(clock)
 
-    def anneal(self, clock: Clock) -> None:
-        if self.target is None:
-            raise SettingError("Without critics FMQ only imitates: use pretrain(), or a dataset that has rewards.")
-        self._anneal_lr(clock)
+    def due(self, clock: Clock) -> Iterator[Work]:
+        raise SettingError("Without critics FMQ only imitates: use pretrain(), or a dataset that has rewards.")
 
     def due_offline(self, clock: Clock) -> Iterator[Work]:
         yield self.offline_update
+
+    def offline_update(self) -> Metrics:
+        controller, batch = self.controller, self._standardized(self.replay.draw_offline(self.settings.batch_size))
+        diagonal, distillation = self._flow_losses(controller.actor.encoder(batch.obs), batch, self.progress)
+        distillation = torch.where(self.progress > 0, distillation, 0)
+        metrics = self._descend(batch, diagonal + distillation)
+        controller.pretrained.fill_(True)
+        return metrics | {"diagonal_loss": diagonal.detach(), "distillation_loss": distillation.detach()}
+
+    def report(self, metrics: dict[str, float]) -> dict[str, float]:
+        q = {"q_mean": metrics["q_mean"] / float(self.controller.reward_scale)} if "q_mean" in metrics else {}
+        return q | {"lr": float(self.optimizer.lr)}
+
+    def _flow_losses(self, features: Tensor, batch: Chunks, progress: float | Tensor) -> tuple[Tensor, Tensor]:
+        flow, generator = self.controller.actor.flow, self.rng.generator
+        diagonal = batches.diagonal_batch(features, batch.action, generator=generator)
+        esd = batches.esd_batch(features, batch.action, progress, generator=generator)
+        distillation = batches.distillation_loss(flow, esd, self.settings.teacher, batch.valid)
+        return batches.diagonal_loss(flow, diagonal, batch.valid), distillation
+
+    def _descend(self, batch: Chunks, actor_loss: Tensor) -> Metrics:
+        return {"grad_norm": self.optimizer.minimize(actor_loss)}
+
+    def _standardized(self, batch: Chunks) -> Chunks:
+        normalizer = self.controller.normalizer
+        return batch._replace(obs=normalizer(batch.obs), next_obs=normalizer(batch.next_obs))
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        """Measure the observations and rewards at hand, once, so that the networks' units never move."""
+        obs, reward, live = self.replay.contents()
+        self.controller.normalizer.update(obs, live)
+        if reward is not None and self.settings.reward_scale is None:
+            self.rewards.update(reward, live)
+            size = (self.rewards.variance + self.rewards.mean.square()).sqrt()
+            self.controller.reward_scale.copy_(torch.where(size > 0, 1 / size, 1))
+
+    def _anneal_lr(self, clock: Clock) -> None:
+        s = self.settings
+        self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous) if s.lr_decay else s.lr)
+
+
+class FMQAgent(ImitationAgent):
+    off_policy = True
+
+    def __init__(self, settings: FMQ, spec: Spec, run: Run) -> None:
+        s = check.fill_defaults(settings, ONLINE_DEFAULTS if run.dataset is None else FINE_TUNING_DEFAULTS)
+        super().__init__(check.fill_defaults(s, {"trust_radius": 0.3 if s.anchor_tau else 3.0}), spec, run)
+        self.target, self.anchor = frozen_copy(self.controller.critics), frozen_copy(self.controller.actor)
+
+    def anneal(self, clock: Clock) -> None:
+        self._anneal_lr(clock)
 
     def due(self, clock: Clock) -> Iterator[Work]:
         for number in updates_due(clock, self.settings.learning_starts, self.settings.updates_per_step):
@@ -268,14 +313,9 @@ class FMQAgent(Agent):
             yield self.online_update
 
     def offline_update(self) -> Metrics:
-        controller, batch = self.controller, self._standardized(self.replay.draw_offline(self.settings.batch_size))
-        diagonal, distillation = self._flow_losses(controller.actor.encoder(batch.obs), batch, self.progress)
-        distillation = torch.where(self.progress > 0, distillation, 0)
-        metrics = self._descend(batch, diagonal + distillation)
-        controller.pretrained.fill_(True)
-        if controller.offline_actor is not None:
-            follow(controller.offline_actor, controller.actor)
-        return metrics | {"diagonal_loss": diagonal.detach(), "distillation_loss": distillation.detach()}
+        metrics = super().offline_update()
+        follow(self.controller.offline_actor, self.controller.actor)
+        return metrics
 
     def freeze_anchor(self) -> None:
         follow(self.anchor, self.controller.actor)
@@ -298,17 +338,6 @@ class FMQAgent(Agent):
             follow(self.anchor, actor, s.anchor_tau)
         return metrics | {"actor_loss": loss.detach()}
 
-    def report(self, metrics: dict[str, float]) -> dict[str, float]:
-        q = {"q_mean": metrics["q_mean"] / float(self.controller.reward_scale)} if "q_mean" in metrics else {}
-        return q | {"lr": float(self.optimizer.lr)}
-
-    def _flow_losses(self, features: Tensor, batch: Chunks, progress: float | Tensor) -> tuple[Tensor, Tensor]:
-        flow, generator = self.controller.actor.flow, self.rng.generator
-        diagonal = batches.diagonal_batch(features, batch.action, generator=generator)
-        esd = batches.esd_batch(features, batch.action, progress, generator=generator)
-        distillation = batches.distillation_loss(flow, esd, self.settings.teacher, batch.valid)
-        return batches.diagonal_loss(flow, diagonal, batch.valid), distillation
-
     @torch.no_grad()
     def _improved_velocity(self, obs: Tree, x: Tensor, r: Tensor, current: Tensor) -> Tensor:
         """The anchor's jump to the end, moved up the first critic's gradient."""
@@ -320,12 +349,10 @@ class FMQAgent(Agent):
         return anchored + batches.trust_region_shift(slope, q, s.trust_radius, s.radius_caution, s.normalize_gradient)
 
     def _descend(self, batch: Chunks, actor_loss: Tensor) -> Metrics:
-        """One step on the actor's loss plus the critics', if there are any."""
+        """One step on the actor's loss plus the critics'."""
         s, critics = self.settings, self.controller.critics
-        if critics is None:
-            return {"grad_norm": self.optimizer.minimize(actor_loss)}
         q, target = concurrently(
-            self.device, lambda: critics(critics.encoder(batch.obs), batch.action), lambda: self._q_target(batch)
+            self.replay.device, lambda: critics(critics.encoder(batch.obs), batch.action), lambda: self._q_target(batch)
         )
         counted = batch.weight > 0 if s.keep_early_terminations else batch.valid[:, -1]
         critic_loss = torch.where(counted, q - target, 0).square().mean()
@@ -350,21 +377,3 @@ class FMQAgent(Agent):
             value = controller.combined(self.target(self.target.encoder(obs), best))
         # A terminal observation may hold anything, and 0 times NaN is NaN.
         return batch.reward * controller.reward_scale + torch.where(batch.discount > 0, batch.discount * value, 0)
-
-    def _standardized(self, batch: Chunks) -> Chunks:
-        normalizer = self.controller.normalizer
-        return batch._replace(obs=normalizer(batch.obs), next_obs=normalizer(batch.next_obs))
-
-    @torch.no_grad()
-    def _calibrate(self) -> None:
-        """Measure the observations and rewards at hand, once, so that the networks' units never move."""
-        obs, reward, live = self.replay.contents()
-        self.controller.normalizer.update(obs, live)
-        if reward is not None and self.settings.reward_scale is None:
-            self.rewards.update(reward, live)
-            size = (self.rewards.variance + self.rewards.mean.square()).sqrt()
-            self.controller.reward_scale.copy_(torch.where(size > 0, 1 / size, 1))
-
-    def _anneal_lr(self, clock: Clock) -> None:
-        s = self.settings
-        self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous) if s.lr_decay else s.lr)

@@ -20,13 +20,14 @@ from hotloop.planning.rollouts import Score, score_plans
 from hotloop.planning.shooting import Rule, ShootingSearch, one_hot, require_rule
 from hotloop.planning.world_model import WorldModel
 from hotloop.replay.chunks import ChunkReplay, Chunks
-from hotloop.runtime import Adam, Rng, linear
+from hotloop.runtime import Adam, Rng, linear, updates_due
 from hotloop.runtime import settings as check
 from hotloop.trees import Tree, tree_map
 
 PLANS_PER_DIMENSION, DISCRETE_PLANS, PLANS_PER_ELITE = 40, 400, 8
 
 
+@check.suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class MPC:
     """Planning through a learned ensemble: the cross-entropy method for Box actions, random shooting for Discrete."""
@@ -253,7 +254,7 @@ class MPCAgent(Agent):
     anneal_offline = anneal
 
     def due(self, clock: Clock) -> Iterator[Work]:
-        for _ in range(self._updates_by(clock.previous), self._updates_by(clock.steps)):
+        for _ in updates_due(clock, self.settings.learning_starts, self.settings.updates_per_step):
             yield self.fit_model
 
     def due_offline(self, clock: Clock) -> Iterator[Work]:
@@ -289,6 +290,3 @@ class MPCAgent(Agent):
             "held_out_error": torch.where(held_out, errors, 0).mean(),
             "held_out_share": held_out.float().mean(),
         }
-
-    def _updates_by(self, steps: int) -> int:
-        return int(max(0, steps - self.settings.learning_starts) * self.settings.updates_per_step + 1e-9)

@@ -18,10 +18,11 @@ PROBES = 64  # the actions whose rewards set an automatic temperature
 @check.suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class Guided(Search):
-    """Euler steps along the flow's velocity plus the value's gradient. The reward must be differentiable.
+    """Short jumps of the flow, each with a pull up the value's gradient. The reward must be differentiable.
 
     Without a temperature, each state takes the deviation of its own actions' rewards. `particles` estimate
     each gradient, `group` at a time. `inner_steps` belongs to GLASS, and `noise_ratio` to the weighted estimator.
+    `euler` steps along the diagonal instead of jumping, which narrows the samples: by 9% at 16 steps.
     """
 
     temperature: float | None = None
@@ -31,6 +32,7 @@ class Guided(Search):
     estimator: Literal["weighted", "glass"] = "weighted"
     noise_ratio: float = estimators.NOISE_RATIO
     inner_steps: int = 16
+    euler: bool = False
 
     needs_diagonal: ClassVar[bool] = True
 
@@ -44,24 +46,33 @@ class Guided(Search):
     def choose(self, particles: Particles) -> Tensor:
         particles = particles.at_temperature(self.temperature, PROBES)
         groups = estimators.group_sizes(self.particles, self.group)
-        # The gradient's factor is infinite at time 0, where the same velocity points at the tilted mean.
-        ends = LogSumExpGrad()
-        for count in groups:
-            z = particles.finish(particles.noise(count), 0.0)
-            ends.accumulate_many(particles.logits(z), z)
-        x, sizes = particles.noise(1).lerp(ends.grad[:, None], 1 / self.steps), [ends.effective_sample_size]
-        for t in (step / self.steps for step in range(1, self.steps)):
-            estimate = self._estimate(particles, x, t, groups)
-            pull = (1 - t) / t * estimate.grad.nan_to_num(0, 0, 0)[:, None]
-            x = x.add(particles.velocity(x, t, t) + pull, alpha=1 / self.steps)
-            sizes.append(estimate.effective_sample_size)
+        x, sizes = particles.noise(1), []
+        for step in range(self.steps):
+            t, later = step / self.steps, (step + 1) / self.steps
+            pull, size = self._pull(particles, x, t, groups) if step else self._first_pull(particles, groups)
+            pulled = x.add(pull.nan_to_num(0, 0, 0)[:, None], alpha=later - t)
+            velocity = particles.velocity(x, t, t) if self.euler else particles.velocity(pulled, t, later)
+            x = pulled.add(velocity, alpha=later - t)
+            sizes.append(size)
         warn_of_collapse(torch.stack(sizes), self.particles, "Raise temperature or particles.")
         return particles.clipped(x)
 
-    def _estimate(self, particles: Particles, x: Tensor, t: float, groups: list[int]) -> estimators.Estimate:
+    def _pull(self, particles: Particles, x: Tensor, t: float, groups: list[int]) -> tuple[Tensor, Tensor]:
+        """What the tilt adds to the velocity, and the effective sample size behind it."""
         if self.estimator == "glass":
-            return estimators.glass_estimate(particles, x, t, groups, self.inner_steps)
-        return estimators.weighted_estimate(particles, x, t, groups, self.noise_ratio)
+            estimate = estimators.glass_estimate(particles, x, t, groups, self.inner_steps)
+        else:
+            estimate = estimators.weighted_estimate(particles, x, t, groups, self.noise_ratio)
+        return (1 - t) / t * estimate.grad, estimate.effective_sample_size
+
+    def _first_pull(self, particles: Particles, groups: list[int]) -> tuple[Tensor, Tensor]:
+        """At time 0 the gradient's factor is infinite, and the pull is how far the tilt moves the mean action."""
+        tilted, plain = LogSumExpGrad(), LogSumExpGrad()
+        for count in groups:
+            z = particles.finish(particles.noise(count), 0.0)
+            tilted.accumulate_many(particles.logits(z), z)
+            plain.accumulate_many(torch.zeros_like(z[:, :, 0]), z)
+        return tilted.grad - plain.grad, tilted.effective_sample_size
 
 
 @check.suggesting_names

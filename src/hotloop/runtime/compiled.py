@@ -20,7 +20,7 @@ from hotloop.runtime.tape import Operation, Recorder, refill, storage, storages,
 from hotloop.trees import Tree, tree_map
 
 _WORTH_FUSING = 4  # operations
-_INDUCTOR = {"size_asserts": False, "alignment_asserts": False, "cpp_wrapper": False}
+_INDUCTOR = {"size_asserts": False, "alignment_asserts": False}
 
 
 def require_compiler(device: torch.device) -> None:
@@ -92,7 +92,7 @@ class Compiled:
         direct: list[Callable[[], Any]] = []
 
         def compile_inner(*args: Any, **kwargs: Any) -> Any:
-            inner = compile_fx_inner(*args, **kwargs)
+            inner: Any = compile_fx_inner(*args, **kwargs)
             function = inner.current_callable
 
             def noting(tensors: list[Tensor]) -> Any:

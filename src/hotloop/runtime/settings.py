@@ -82,7 +82,7 @@ def require_keys(**settings: object) -> None:
             raise SettingError(f"{name} must be a tuple of observation keys, such as ('state',), not {value!r}.")
 
 
-def given(**settings: object) -> dict[str, object]:
+def given(**settings: object) -> dict[str, Any]:
     """The optional settings that have a value."""
     return {name: value for name, value in settings.items() if value is not None}
 

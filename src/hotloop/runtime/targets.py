@@ -4,7 +4,7 @@ import copy
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -16,7 +16,7 @@ def frozen_copy(network: Network) -> Network:
 @torch.no_grad()
 def follow(follower: nn.Module, leader: nn.Module, tau: float = 1.0) -> None:
     """Move a copy's weights the fraction `tau` of the way to the original's."""
-    weights = list(follower.parameters()), list(leader.parameters())
+    weights: tuple[list[Tensor], list[Tensor]] = list(follower.parameters()), list(leader.parameters())
     if tau == 1:
         torch._foreach_copy_(*weights)
     else:

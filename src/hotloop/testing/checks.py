@@ -93,7 +93,7 @@ def check_meta(trial: Trial) -> None:
         collector: Any = trainer.engine.collector
         still = _StillEnv(tree_map(lambda x: x.to(meta), collector.env.step(collector.decide()[1])))
     task, start = trainer.policy.task, still.reset(0)
-    offline = trial.dataset and shard_of(trial.dataset, task, trainer.ranks)
+    offline = None if trial.dataset is None else shard_of(trial.dataset, task, trainer.ranks)
     with seeded(0):
         agent = trial.algorithm.build(task.spec(), Run(meta, still.num_envs, 0, offline)).eval()
     agent.anneal(Clock(0, 0, steps))

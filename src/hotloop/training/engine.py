@@ -74,7 +74,7 @@ class Engine:
         with ExitStack() as on_failure:
             if env is not None and can_rebuild(env):
                 on_failure.callback(self.close)
-            start = self.env and check_start(self.env, self.env.reset(derive_seed(self.seed, "env", 0)))
+            start = check_start(self.env, self.env.reset(derive_seed(self.seed, "env", 0))) if self.env else None
             source: Any = self.env or dataset
             self.task = Task(
                 source.observation_space,
@@ -92,15 +92,11 @@ class Engine:
                 raise SettingError(f"{type(algorithm).__name__} cannot learn from a dataset. Use FMQ or MPC.")
             ranks.share_first(self.agent.parameters())
             act_seed = derive_seed(self.seed, "act")
-            self.collector = start and Collector(source, self.agent, self.task, start, act_seed, device, mode)
+            self.collector = Collector(source, self.agent, self.task, start, act_seed, device, mode) if start else None
             on_failure.pop_all()
         # On CUDA an update is only launched, so it also overlaps with a simulator in this very process.
-        in_parallel = (
-            device.type == "cuda"
-            if isinstance(self.env, HostEnv) and not self.env.overlaps
-            else self.env and self.env.overlaps
-        )
-        self.overlaps = bool(in_parallel and self.agent.off_policy)
+        on_the_host = isinstance(self.env, HostEnv) and device.type == "cuda"
+        self.overlaps = self.env is not None and (self.env.overlaps or on_the_host) and self.agent.off_policy
 
     def step(self, steps: int, end: int, total: int) -> int:
         """Take a batch of steps, or a whole round if that fits before `end`, and learn. Gives the new count."""
@@ -114,7 +110,7 @@ class Engine:
             collector.step(meanwhile=functools.partial(self._learn, clock))
             self.mid_step = False
             return now
-        collector.round() if whole_round and collector.round else collector.step()
+        (collector.round if whole_round and collector.round else collector.step)()
         self.mid_step = False
         self._learn(clock)
         return now

@@ -40,5 +40,8 @@ class Phase:
     def log_interval(self) -> int:
         return max((self.total or 0) // _LOGS_PER_RUN, _SETTINGS[self.unit][2])
 
+    def counters(self) -> dict[str, int]:
+        return {"done": self.done, "asked": min(self.asked, self.done), "logged": self.logged}
+
     def passed(self, interval: int | None, since: int) -> bool:
         return interval is not None and self.done // interval > since // interval

@@ -1,19 +1,16 @@
-"""The trainer counts, logs, evaluates and saves. It never asks which algorithm it runs."""
+"""The trainer, as its user sees it. It never asks which algorithm it runs."""
 
-import math
 import os
-import signal
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self, get_args
 
-from hotloop.contract import Algorithm, Clock
+from hotloop.contract import Algorithm
 from hotloop.data import OfflineDataset
 from hotloop.envs import EnvLike
 from hotloop.envs.make import can_rebuild
-from hotloop.errors import CheckpointError, EnvError, RankError, SettingError, warn
+from hotloop.errors import CheckpointError, EnvError, RankError, SettingError
 from hotloop.runtime import Captured
 from hotloop.runtime import settings as check
 from hotloop.runtime.devices import DeviceLike, describe_device, resolve_device
@@ -24,20 +21,18 @@ from hotloop.training.archive import Archive, PathLike, write_archive
 from hotloop.training.checkpoint import engine_state, restore_engine
 from hotloop.training.engine import Engine, Mode
 from hotloop.training.evaluation import Evaluation, evaluate
-from hotloop.training.interrupts import leave_for, signals_deferred
+from hotloop.training.loop import Loop
 from hotloop.training.phase import Phase
 from hotloop.training.policy import Policy
-from hotloop.training.progress import ProgressBar, say
+from hotloop.training.progress import say
 from hotloop.training.records import Task, algorithm_from_record
-from hotloop.training.run_folder import BEST, CHECKPOINT, RunFolder, versions
+from hotloop.training.run_folder import RunFolder, versions
 from hotloop.training.shards import SavedShard
 
 _KEPT_OPTIONS = (
     *("total_steps", "pretrain_updates", "num_envs", "seed", "image_layout", "precision"),
     *("log_every", "checkpoint_every", "eval_every", "eval_episodes"),
 )
-_ASKED_TO_STOP = 1  # beside the numbers of the signals that stop a run
-_BATCHES_BETWEEN_VOTES = 32  # how often ranks ask each other whether to stop
 
 
 @check.suggesting_names
@@ -85,12 +80,12 @@ class Trainer:
         self.eval_episodes, self.on_log, self.ranks = eval_episodes, on_log, join_ranks(self.device.type)
         self.progress = progress and self.ranks.index == 0
         self.record: dict[str, Any] = {}  # more entries for the run's run.toml
-        self._source, self._eval_env, self._best = env, eval_env, -math.inf
+        self._source, self._eval_env = env, eval_env
         if eval_every:
             self._second_env(None)
-        self._folder = None if run_dir is None else RunFolder(run_dir, tensorboard)
+        self._folder, self._closed = None if run_dir is None else RunFolder(run_dir, tensorboard), False
         self._offline, self._online = Phase("updates", pretrain_updates), Phase("steps", total_steps)
-        self._stopping, self._closed = 0, False
+        self._loop = Loop(self, self._folder, self._offline, self._online)
 
         mode = Mode(capture if isinstance(capture, type) else Captured if capture else None, compile, precision)
         self.engine = Engine(env, num_envs, dataset, algorithm, image_layout, self.seed, self.device, self.ranks, mode)
@@ -130,7 +125,7 @@ class Trainer:
             raise SettingError("There is nothing to pretrain on. Give the trainer dataset=hl.load_dataset(path).")
         if self.steps and (updates or self.pretrained < (self.pretrain_updates or 0)):
             raise SettingError("Pretraining comes before the first environment step. Build a new trainer for it.")
-        return self._run(self._offline, updates, self.engine.pretrain, 1)
+        return self._loop.run(self._offline, updates, self._run_record)
 
     def train(self, steps: int | None = None) -> dict[str, float]:
         """Run `steps` more environment steps, or up to `total_steps`. Returns the last row of the log.
@@ -143,11 +138,11 @@ class Trainer:
             raise EnvError("This trainer is closed. Save it, and go on with Trainer.load.")
         if self.engine.mid_step:
             self.engine.restart_episodes(self.steps)
-        return self._run(self._online, steps, self.engine.step, self.ranks.count)
+        return self._loop.run(self._online, steps, self._run_record)
 
     def stop(self) -> None:
         """End the running or the next call where it can be saved. Safe in `on_log` and in a signal handler."""
-        self._note_stop(_ASKED_TO_STOP)
+        self._loop.stop()
 
     def evaluate(
         self, episodes: int = 10, *, seed: int = 0, env: EnvLike | None = None, policy: Policy | None = None
@@ -162,10 +157,10 @@ class Trainer:
             self._folder.own.add(Path(path).name)
         state = {
             "options": self._options(),
-            "offline": _counters(self._offline),
-            "online": _counters(self._online),
+            "offline": self._offline.counters(),
+            "online": self._online.counters(),
             "updates": self.updates,
-            "best": self._best,
+            "best": self._loop.best,
             "device": self.device.type,
             "folder": self._folder and self._folder.metrics.record(path) | {"own": sorted(self._folder.own)},
             "ranks": self.ranks.gather(own),
@@ -192,7 +187,7 @@ class Trainer:
                     f"and cannot be resumed by {ranks.count}. Start that many; hl.load_policy opens it anywhere."
                 )
             algorithm = algorithm or algorithm_from_record(archive.record["algorithm"])
-            settings = (
+            settings: dict[str, Any] = (
                 {name: saved["options"][name] for name in _KEPT_OPTIONS} | {"run_dir": _run_dir(archive)} | options
             )
             if sizes := saved["ranks"][ranks.index]["dataset"]:
@@ -221,88 +216,6 @@ class Trainer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _run(self, phase: Phase, count: int | None, advance: Callable[..., int], sharers: int) -> dict[str, float]:
-        """`advance` counts in this rank's own units, of which `sharers` make one of the phase's."""
-        end, total = phase.plan(count)
-        self.ranks.require_same({phase.unit: end})
-        own_end, own_total = math.ceil(end / sharers), math.ceil(total / sharers)
-        batch = 1 if phase is self._offline else self.engine.num_envs * sharers
-        signals = (signal.SIGINT, signal.SIGTERM) if self._folder else (signal.SIGINT,)
-        self._timed_from, row, stop = (time.perf_counter(), phase.done), None, 0
-        try:
-            if phase is self._online:
-                self.agent.anneal(Clock(phase.done // sharers, phase.done // sharers, own_total))
-            if self._folder and self.ranks.index == 0:
-                self._folder.open(self._run_record(), self.steps + self.pretrained)
-                if self.eval_every:
-                    self._folder.claim(BEST)
-            with signals_deferred(signals, self._note_stop), ProgressBar(phase, end, self.progress) as bar:
-                stop = self.ranks.largest(self._stopping)
-                while phase.done < end and not stop:
-                    before = phase.done
-                    phase.done = advance(before // sharers, own_end, own_total) * sharers
-                    if new_row := self._periodic(phase, before):
-                        bar.latest |= (row := new_row)
-                    bar.advance()
-                    if self.ranks.count == 1 or new_row or phase.passed(_BATCHES_BETWEEN_VOTES * batch, before):
-                        stop = self.ranks.largest(self._stopping)
-                stop = self.ranks.largest(self._stopping)
-                if stop > _ASKED_TO_STOP and self._folder:
-                    self._save_checkpoint()
-                elif phase.done > phase.logged:
-                    bar.latest |= (row := self._log(phase))
-        finally:
-            phase.asked, self._stopping = min(phase.asked, phase.done), 0
-            if self._folder:
-                self._folder.flush()
-        leave_for(stop)
-        return row or {"steps": float(self.steps), "updates": float(self.updates)}
-
-    def _periodic(self, phase: Phase, since: int) -> dict[str, float] | None:
-        """Evaluate, log and save, as far as each is due, in the order that lets a resumed run repeat none."""
-        evaluating, row = phase.passed(self.eval_every, since), None
-        if evaluating or phase.passed(self.log_every or phase.log_interval, since):
-            row = self._log(phase, evaluating)
-        if phase.passed(self.checkpoint_every, since):
-            try:
-                self._save_checkpoint()
-            except CheckpointError as error:
-                warn(f"{error} Training goes on.")
-        return row
-
-    def _log(self, phase: Phase, evaluating: bool = False) -> dict[str, float]:
-        row = {"steps": float(self.steps), "updates": float(self.updates)}
-        row |= {"pretrained": float(self.pretrained)} if self.pretrained else {}
-        row |= self.engine.means(with_episodes=phase is self._online)
-        then, done_then = self._timed_from
-        row[f"{phase.unit}_per_second"] = (phase.done - done_then) / (time.perf_counter() - then)
-        phase.logged = phase.done
-        row |= self.agent.report(row)
-        if evaluating and self.ranks.index == 0:
-            row |= self._evaluate_and_keep_best()
-        if self._folder and self.ranks.index == 0:
-            self._folder.write(row)
-        self.engine.check()
-        if self.on_log is not None and self.ranks.index == 0:
-            self.on_log(dict(row))
-        self._timed_from = time.perf_counter(), phase.done
-        return row
-
-    def _evaluate_and_keep_best(self) -> dict[str, float]:
-        score = self.evaluate(self.eval_episodes)
-        if score.mean_return > self._best and self._folder:
-            self.policy.save(self._folder.claim(BEST))
-        self._best = max(self._best, score.mean_return)
-        success = {} if score.success_rate is None else {"eval_success_rate": score.success_rate}
-        return {"eval_return": score.mean_return} | success
-
-    def _save_checkpoint(self) -> None:
-        assert self._folder is not None
-        self.save(self._folder.path / CHECKPOINT if self.ranks.index else self._folder.claim(CHECKPOINT))
-
-    def _note_stop(self, reason: int) -> None:
-        self._stopping = max(self._stopping, reason)
 
     def _second_env(self, env: EnvLike | None) -> EnvLike:
         env = next((given for given in (env, self._eval_env, self._source) if given is not None), None)
@@ -338,7 +251,7 @@ class Trainer:
         saved = archive.record["trainer"]
         for phase, counters in ((self._offline, saved["offline"]), (self._online, saved["online"])):
             phase.done, phase.asked, phase.logged = archive.counts(counters.values())
-        self._best = float(saved["best"])
+        self._loop.best = float(saved["best"])
         if self._folder and saved["folder"] and self._folder.metrics.continue_from(saved["folder"]):
             self._folder.own = set(saved["folder"]["own"])
         restore_engine(self.engine, archive, self.device.type)
@@ -351,10 +264,6 @@ def _require_parts(env: EnvLike | None, algorithm: Algorithm, dataset: object) -
         raise SettingError(f"dataset must be an OfflineDataset, not {dataset!r}. Read a file with hl.load_dataset.")
     if env is None and dataset is None:
         raise SettingError("There is nothing to learn from. Give an environment, a dataset, or both.")
-
-
-def _counters(phase: Phase) -> dict[str, int]:
-    return {"done": phase.done, "asked": min(phase.asked, phase.done), "logged": phase.logged}
 
 
 def _run_dir(archive: Archive) -> str | None:
