@@ -13,7 +13,7 @@ from timing import machine, microseconds_per_call
 
 import hotloop as hl
 from hotloop import flow
-from hotloop.runtime import Captured
+from hotloop.runtime.graphs import Captured
 from hotloop.runtime.tape import Recorder
 
 PRODUCTS = {"mm": torch.mm, "addmm": torch.mm, "bmm": torch.bmm, "baddbmm": torch.bmm}

@@ -9,13 +9,16 @@ from pathlib import Path
 
 import doom
 import end_to_end
+import flow_speed
+import on_device
+import planning
 import torch
 from replay import ROWS, filled_replay
 from stable_baselines3.common.logger import Logger
 from timing import machine, microseconds_per_call
 
 import hotloop as hl
-from hotloop.runtime import Captured
+from hotloop.runtime.graphs import Captured
 
 ROOT = Path(__file__).parent.parent
 
@@ -27,6 +30,7 @@ def suite():
         "pytest",
         "tests/gpu",
         "-q",
+        f"-n{min(8, os.cpu_count())}",
         "--require-gpu",
         "--tb=short",
         "-k",
@@ -72,6 +76,9 @@ PARTS = {
     "update": update,
     "end-to-end": lambda: end_to_end.table("cuda", rounds=5),
     "doom": doom.gpu_table,
+    "flow": flow_speed.gpu_table,
+    "planning": planning.gpu_table,
+    "on-device": on_device.gpu_table,
 }
 
 

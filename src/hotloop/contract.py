@@ -13,6 +13,8 @@ from hotloop.errors import SettingError
 from hotloop.module import Module
 from hotloop.trees import Tree
 
+__all__ = ["Agent", "Algorithm", "Clock", "Controller", "Decision", "Offline", "Run", "Spec", "Step"]
+
 Metrics: TypeAlias = dict[str, Tensor]
 Work: TypeAlias = Callable[[], Metrics | None]
 

@@ -156,7 +156,7 @@ def test_guided_steps_with_the_exact_gradient(steps, deviation, monkeypatch):
         Guided(),
         Guided(temperature=1.0, estimator="glass", inner_steps=6, particles=8, group=5),
         SMC(temperature=1.0, value_particles=2),
-        SMC(temperature=1.0, value_particles=1, threshold=0.5),
+        SMC(temperature=1.0, value_particles=4, threshold=0.5),
     ],
     ids=["softmax", "guided", "glass", "smc", "smc, seldom resampled"],
 )

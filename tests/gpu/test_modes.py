@@ -5,8 +5,8 @@ from functools import partial
 import gymnasium as gym
 import pytest
 import torch
-from toys import NESTED, Anything, Walk, assert_same, random_play, small_dqn, small_fmq, small_mpc, small_ppo, trainer
 from torch.utils._python_dispatch import TorchDispatchMode
+from toys import NESTED, Anything, Walk, assert_same, random_play, small_dqn, small_fmq, small_mpc, small_ppo, trainer
 
 import hotloop as hl
 from hotloop.envs.singles import SingleEnvs

@@ -16,8 +16,9 @@ from hotloop.nets.distributions import only_legal
 from hotloop.nets.encoders import Encoder, EncoderFactory, has_image
 from hotloop.nets.mlp import MLP
 from hotloop.replay.transitions import TransitionReplay, Transitions
-from hotloop.runtime import Adam, concurrently, derive_seed, follow, frozen_copy, linear, updates_due
+from hotloop.runtime import Adam, derive_seed, follow, frozen_copy, linear, updates_due
 from hotloop.runtime import settings as check
+from hotloop.runtime.graphs import concurrently
 from hotloop.spaces.structure import example_of, is_image, stacked_space
 from hotloop.trees import Tree, tree_map
 

@@ -17,8 +17,9 @@ from hotloop.flow.search import BestOfN, Search
 from hotloop.nets.encoders import EncoderFactory, has_image
 from hotloop.nets.normalizers import ObservationNormalizer, RunningMoments
 from hotloop.replay.chunks import ChunkReplay, Chunks
-from hotloop.runtime import Adam, Rng, concurrently, derive_seed, follow, frozen_copy, linear, updates_due
+from hotloop.runtime import Adam, Rng, derive_seed, follow, frozen_copy, linear, updates_due
 from hotloop.runtime import settings as check
+from hotloop.runtime.graphs import concurrently
 from hotloop.runtime.rows import replace_rows
 from hotloop.trees import Tree
 from hotloop.values import soft_value

@@ -8,8 +8,8 @@ from torch import Tensor
 from hotloop.contract import Offline, Run, Spec, Step
 from hotloop.replay.budget import fit_capacity, row_bytes
 from hotloop.replay.transitions import TransitionReplay
-from hotloop.runtime import Buffers, Rng, derive_seed
-from hotloop.runtime.state import Resident
+from hotloop.runtime import Rng, derive_seed
+from hotloop.runtime.state import Buffers, Resident
 from hotloop.trees import Tree, tree_map
 
 

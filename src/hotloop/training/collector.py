@@ -15,8 +15,8 @@ from hotloop.contract import Agent, Decision, Step
 from hotloop.envs import Outcome, TensorEnv
 from hotloop.envs.host import HostEnv
 from hotloop.errors import EnvError
-from hotloop.runtime import Buffers, Fault, Rng
-from hotloop.runtime.state import Resident
+from hotloop.runtime import Fault, Rng
+from hotloop.runtime.state import Buffers, Resident
 from hotloop.spaces.structure import category_counts
 from hotloop.training.episodes import EpisodeTally
 from hotloop.training.records import Task

@@ -16,8 +16,9 @@ from hotloop.envs.base import check_start
 from hotloop.envs.host import HostEnv
 from hotloop.envs.make import can_rebuild
 from hotloop.errors import SettingError
-from hotloop.runtime import Captured, derive_seed
+from hotloop.runtime import derive_seed
 from hotloop.runtime.faults import check_faults
+from hotloop.runtime.graphs import Captured
 from hotloop.runtime.precision import Precision, using_precision
 from hotloop.runtime.ranks import Ranks, building_for
 from hotloop.runtime.seeds import seeded

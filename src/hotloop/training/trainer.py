@@ -11,9 +11,9 @@ from hotloop.data import OfflineDataset
 from hotloop.envs import EnvLike
 from hotloop.envs.make import can_rebuild
 from hotloop.errors import CheckpointError, EnvError, RankError, SettingError
-from hotloop.runtime import Captured
 from hotloop.runtime import settings as check
 from hotloop.runtime.devices import DeviceLike, describe_device, resolve_device
+from hotloop.runtime.graphs import Captured
 from hotloop.runtime.precision import Precision
 from hotloop.runtime.ranks import join_ranks
 from hotloop.spaces import ImageLayout
