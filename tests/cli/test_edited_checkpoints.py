@@ -21,6 +21,8 @@ from hotloop.errors import CheckpointError
         ("task/env_id", ["os:x"], "wrong type"),
         ("trainer/options/num_envs", 10**6, "environments or rows"),
         ("trainer/ranks/0/dataset", [0, 5], "environments or rows"),
+        ("trainer/online/asked", 10**18, "run ahead"),
+        ("groups/env0/tensors/0/shape", [10**8], "env0 declares"),
         ("trainer/updates", "many", "whole number"),
     ],
 )
@@ -31,11 +33,11 @@ def test_what_the_files_cannot_hold_is_refused_before_it_is_built(path, value, c
     *parents, last = path.split("/")
     table = manifest
     for key in parents:
-        table = table[int(key) if key.isdigit() else key]
+        table = table[int(key) if isinstance(table, list) else key]
     table[last] = value
     header["crc32"] = zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
     Path("saved/hotloop.json").write_text(json.dumps(header | manifest))
-    for load in (hl.load_policy, hl.Trainer.load):
+    for load in [hl.Trainer.load] + [hl.load_policy] * (parents[0] != "groups"):
         with pytest.raises(CheckpointError, match=cause):
             load("saved")
 

@@ -31,7 +31,8 @@ VERSION = 1
 PART_BYTES = 64 * 2**20  # tensors pass through memory in parts of this size, so a replay is never held twice
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_COUNT = 2**62
-MAX_LOOSE_BYTES = 2**32  # of the tensors that no module gives the shape of, such as an environment's state
+# Tensors that no module gives the shape of, such as an environment's state, may be mostly zeros, which take no room.
+SPARE_LOOSE_BYTES, LOOSE_BYTES_PER_BYTE = 2**24, 16
 _SIGNS_OF_EDITING = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError)
 _OWN_FILE = re.compile(r"[a-z0-9]+-[0-9a-f]{16}-\d+\.(safetensors|json)")
 
@@ -141,8 +142,9 @@ class Archive:
             require_same_layout(into, {name: entry["shape"] for name, entry in stored["tensors"].items()})
         tensors = {name: tensor.zero_() for name, tensor in (into or {}).items() if not name.endswith(EXTRA_STATE)}
         loose = {n: (x["shape"], vars(torch)[x["dtype"]]) for n, x in stored["tensors"].items() if n not in tensors}
-        if sum(math.prod(self.counts(shape)) * dtype.itemsize for shape, dtype in loose.values()) > MAX_LOOSE_BYTES:
-            raise self.damaged(f"its {group} declares more than the limit of {MAX_LOOSE_BYTES:,} bytes")
+        limit = SPARE_LOOSE_BYTES + LOOSE_BYTES_PER_BYTE * sum(map(self._bytes_on_disk, self.record["groups"]))
+        if sum(math.prod(self.counts(shape)) * dtype.itemsize for shape, dtype in loose.values()) > limit:
+            raise self.damaged(f"its {group} declares more than the {limit:,} bytes that its size allows")
         tensors |= {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in loose.items()}
         for file, checksum in stored["files"].items():
             for key, piece in self._read_file(file, checksum).items():

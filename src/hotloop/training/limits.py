@@ -43,8 +43,9 @@ def _values(space: dict[str, Any]) -> int:
 def _require_credible_run(state: dict[str, Any], groups: dict[str, Any], bytes_on_disk: Callable[[str], int]) -> None:
     """Every environment and every slot of a dataset leaves a flag on the disk."""
     num_envs = _whole(state["options"]["num_envs"] or 0)
-    for count in (state["updates"], *(x for phase in ("offline", "online") for x in state[phase].values())):
-        _whole(count)
+    _whole(state["updates"])
+    if any(max(map(_whole, state[phase].values())) > state[phase]["done"] for phase in ("offline", "online")):
+        raise IncredibleError("its counters run ahead of the work that it has done")
     for rank, own in enumerate(state["ranks"]):
         sizes = {size for tensor in groups[f"rank{rank}"]["tensors"].values() for size in tensor["shape"]}
         slots, transitions = own["dataset"] or (2, 1)
