@@ -6,10 +6,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
 
-import tomli_w
-
 from hotloop.cli.options import Options
-from hotloop.errors import CheckpointError, SettingError
+from hotloop.errors import SettingError
 from hotloop.runtime.settings import require_choice, unknown_name
 from hotloop.training.records import BUILT_IN
 
@@ -40,19 +38,6 @@ def read_config(path: Path, algorithm: str | None = None) -> Config:
         raise SettingError(f"{path} is not TOML: {error}. {remedy}") from None
 
 
-def write_config(path: Path, config: Config) -> None:
-    def spelt(table: Config) -> Config:
-        return {k: spelt(v) if isinstance(v, dict) else "None" if v is None else v for k, v in table.items()}
-
-    draft = path.with_name(f".{path.name}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(tomli_w.dumps(spelt(config)), "utf-8")
-        draft.replace(path)
-    except OSError as error:
-        raise CheckpointError(f"Cannot write {path}: {error.strerror}. Choose another --run-dir.") from None
-
-
 def checked(table: dict[str, Any], algorithm: str | None) -> Config:
     """Known names only, each with a value of its type."""
     options = {key: value for key, value in table.items() if key not in ("algorithm", "settings", "machine")}
@@ -64,8 +49,9 @@ def checked(table: dict[str, Any], algorithm: str | None) -> Config:
         raise SettingError(f"This is for {name}, but the command says {algorithm}. Leave the command's out.")
     if not isinstance(settings, dict):
         raise SettingError("settings must be a table. Begin it with the line [settings].")
-    # A record says that there was no encoder. A real one is code, which no file holds.
-    settings = {key: value for key, value in settings.items() if key != "encoder" or value not in (None, "None")}
+    if settings.get("encoder") not in (None, "None"):
+        raise SettingError("This run had an encoder of your own, which a file cannot hold. Start it from Python.")
+    settings = {key: value for key, value in settings.items() if key != "encoder"}
     option_types, setting_types = _types(Options), _types(ALGORITHMS[name])
     for key in options.keys() & setting_types.keys():
         raise SettingError(f"{key} is a setting of {name}. Move it below the line [settings].")

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium.spaces import Box
 from tyro.conf import Positional
 
+from hotloop.cli.options import Reading
 from hotloop.data import OfflineDataset, load_dataset
 from hotloop.data.checks import listing
 from hotloop.data.fit import require_in_range
-from hotloop.data.request import EpisodeEnds
 from hotloop.errors import DatasetError, HotloopWarning
 from hotloop.spaces.structure import space_tree
 from hotloop.trees import tree_items, tree_leaves
@@ -22,27 +22,13 @@ FAR = 1e4  # networks learn poorly from inputs beyond this
 
 
 @dataclass(frozen=True)
-class Inspect:
+class Inspect(Reading):
     """Show a dataset's format, sizes, returns and ranges, and anything suspicious."""
 
     path: Positional[str]
     """A file, a Minari folder or a local Minari id."""
     env: str | None = None
     """An environment id to check the data against."""
-    obs_keys: tuple[str, ...] | None = None
-    """The parts of a Dict observation to read."""
-    subset: str | None = None
-    """One of a robomimic file's masks, such as train."""
-    time_limit: int | None = None
-    """The step at which episodes were cut, where the file does not say."""
-    episode_ends: EpisodeEnds = "auto"
-    """How to take an end that could be a termination or a time-out."""
-    split_at_terminals: bool | None = None
-    """Whether D4RL's terminals end an episode. AntMaze's do not."""
-    clip_actions: bool = False
-    """Clip actions to their space."""
-    max_bytes: int | None = None
-    """The limit on the unpacked size."""
 
     def run(self) -> int:
         with warnings.catch_warnings():

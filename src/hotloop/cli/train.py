@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from hotloop.cli.config import Config, merged, read_config, write_config
+from hotloop.cli.config import Config, merged, read_config
 from hotloop.cli.options import Options
 from hotloop.cli.recipe import Recipe
 from hotloop.cli.scores import print_scores
@@ -21,7 +21,7 @@ from hotloop.runtime.ranks import Ranks, join_ranks
 from hotloop.training import Policy, Trainer
 from hotloop.training.archive import MANIFEST, Archive
 from hotloop.training.progress import say
-from hotloop.training.run_folder import CHECKPOINT, RECORD
+from hotloop.training.run_folder import CHECKPOINT, RECORD, write_record
 
 Settings = TypeVar("Settings")
 
@@ -57,7 +57,7 @@ class Train(Options, Generic[Settings]):
                     gc.collect()  # or the last seed's replay would crowd out this one's
                 with run.trainer() as trainer:
                     if recipe.options.seeds and ranks.index == 0:
-                        write_config(folder / RECORD, recipe.config())
+                        write_record(folder / RECORD, recipe.config())
                     _learn(trainer, run.options, folder)
                 policies[run.options.seed] = trainer.policy
                 del trainer

@@ -40,6 +40,10 @@ def can_rebuild(env: EnvLike) -> bool:
     return not (isinstance(env, gym.Env | VectorEnv | TensorEnv) or is_sb3(env))
 
 
+def is_device_task(recipe: object) -> bool:
+    return recipe in TASKS if isinstance(recipe, str) else isinstance(recipe, type) and issubclass(recipe, DeviceTask)
+
+
 def make_env(env: EnvLike, num_envs: int | None = None, device: DeviceLike = "auto") -> TensorEnv:
     """Adapt an id, a Doom `.cfg`, a factory, a task's class, a single, vector or tensor environment, or a simulator."""
     require_count(1, **given(num_envs=num_envs))

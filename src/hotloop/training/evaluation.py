@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from hotloop.envs import EnvLike, TensorEnv, make_env
-from hotloop.envs.make import can_rebuild
+from hotloop.envs.make import can_rebuild, is_device_task
 from hotloop.errors import warn
 from hotloop.runtime.settings import require_count
 from hotloop.training.policy import Policy
 
 MAX_EPISODE_STEPS = 100_000
+_AT_ONCE = 256  # episodes of a task on the device, where they cost hardly more than one
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def evaluate(
     """
     require_count(1, episodes=episodes, max_steps=max_steps)
     require_count(0, seed=seed)
-    batch = make_env(env, device=policy.device)
+    batch = make_env(env, min(episodes, _AT_ONCE) if is_device_task(env) else None, policy.device)
     try:
         policy.task.require_same_spaces(batch.observation_space, batch.action_space)
         policy = policy.with_options()

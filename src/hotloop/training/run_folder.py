@@ -48,9 +48,7 @@ class RunFolder:
             if not self._lock.is_locked:
                 self._lock.acquire()
             self.metrics.prepare()
-            draft = self.path / f".{RECORD}"
-            draft.write_text(tomli_w.dumps(_without_none(record)), "utf-8")
-            draft.replace(self.claim(RECORD))
+            write_record(self.claim(RECORD), record)
             if self._tensorboard and self._events is None:
                 writer = import_extra("torch.utils.tensorboard", "viz", "TensorBoard").SummaryWriter
                 self._events = writer(self.claim(EVENTS), purge_step=position + 1, flush_secs=10)
@@ -91,6 +89,16 @@ class RunFolder:
     def _require_ours(self) -> None:
         if self._taken_over:
             raise CheckpointError(f"A newer run has taken over {self.path}. Give each run its own run_dir.")
+
+
+def write_record(path: Path, record: dict[str, Any]) -> None:
+    draft = path.with_name(f".{path.name}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(tomli_w.dumps(_without_none(record)), "utf-8")
+        draft.replace(path)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {path}: {error.strerror}. Choose another folder.") from None
 
 
 def versions() -> dict[str, str]:

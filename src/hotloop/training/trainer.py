@@ -243,7 +243,7 @@ class Trainer:
             **options,
             "compile": self.engine.mode.compiled,
             **self.record,
-            "settings": algorithm["settings"],
+            "settings": algorithm["settings"] | dict.fromkeys(algorithm["objects"], "your own"),
             "machine": {"device": describe_device(self.device), "ranks": self.ranks.count, **versions()},
         }
 
