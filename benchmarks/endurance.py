@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import random
 import resource
 import statistics
@@ -105,8 +106,10 @@ def peak_bytes():
 
 def importing():
     script = "import time, torch, gymnasium; t = time.perf_counter(); import hotloop; print(time.perf_counter() - t)"
-    times = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)]
-    yield f"import hotloop: {statistics.median(times):.2f} s beyond torch and gymnasium"
+    with tempfile.TemporaryDirectory() as cache:  # bytecode, as an installation has
+        environ = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        times = [float(subprocess.check_output([sys.executable, "-c", script], env=environ)) for _ in range(6)]
+    yield f"import hotloop: {statistics.median(times[1:]):.2f} s beyond torch and gymnasium"
 
 
 if __name__ == "__main__":

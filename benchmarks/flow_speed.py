@@ -38,6 +38,7 @@ def published_trainer(device, **options):
 def update():
     agent, recorder = published_trainer("cpu").agent, Recorder("update")
     agent.progress.fill_(1)
+    recorder.fuses = True  # so that the products are recorded whole, which is their quickest form
     with recorder.watching():
         agent.offline_update()
     found = ((PRODUCTS.get(x.function.__name__.partition(".")[0]), x) for x in recorder.tape)

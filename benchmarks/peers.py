@@ -63,7 +63,8 @@ def torchrl_ppo(env_id):
     def network(outputs, key):
         return TensorDictModule(modules.MLP(4, outputs, num_cells=[64, 64]), ["observation"], [key])
 
-    env = envs.GymEnv(env_id, categorical_action_encoding=True, num_envs=8, vectorization_mode="sync")
+    vector = gym.make_vec(env_id, 8, "sync", {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP})
+    env = envs.GymWrapper(vector, categorical_action_encoding=True)
     options = {"distribution_class": torch.distributions.Categorical, "return_log_prob": True}
     actor = modules.ProbabilisticActor(network(2, "logits"), ["logits"], **options)
     critic = network(1, "state_value")

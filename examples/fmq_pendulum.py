@@ -6,7 +6,7 @@ import hotloop as hl
 
 random_play = gym.make("Pendulum-v1").action_space
 random_play.seed(0)
-dataset = hl.record(lambda obs: random_play.sample(), "Pendulum-v1", episodes=10_000 // 200)
+dataset = hl.record(lambda obs: random_play.sample(), "Pendulum-v1", episodes=50)
 
 with hl.Trainer("Pendulum-v1", hl.FMQ(), dataset=dataset) as trainer:
     one_step = trainer.policy.with_options(search=hl.flow.BestOfN(1))

@@ -49,5 +49,6 @@ def test_only_the_importer_unpickles():
 
 
 def test_importing_hotloop_leaves_the_heavy_packages_alone():
-    script = "import sys, hotloop; print({'numba', 'triton', 'tyro', 'vizdoom', 'torch._dynamo'} & set(sys.modules))"
+    heavy = {"numba", "triton", "tyro", "vizdoom", "h5py", "rich", "torch._dynamo"}
+    script = f"import sys, hotloop; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

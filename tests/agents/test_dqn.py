@@ -89,7 +89,7 @@ def test_stored_stacks_are_what_the_policy_saw():
     seen = []
     for _ in range(10):
         run.train(1)
-        seen.append(run.collector.carry[0].clone())
+        seen.append(run.engine.collector.carry[0].clone())
     assert run.agent.replay.sample(10).obs.equal(torch.stack(seen))
     assert (seen[4] == seen[4][0]).all() and not (seen[3] == seen[3][0]).all()
 

@@ -41,6 +41,7 @@ class GymnasiumEnvPoolMixin(VectorEnv, gym.Env):
     """As envpool documents itself: both kinds of environment at once, next-step resets, and no seed at reset."""
 
     __module__ = "envpool.mock"
+    metadata = {"autoreset_mode": "SameStep"}  # noqa: RUF012  (as another environment can leave the base class's)
     single_observation_space, single_action_space, num_envs = VECTOR, Counter.action_space, 2
 
     def __init__(self, batch_size=2):

@@ -9,7 +9,7 @@ from torch.nn import functional
 from toys import MIXED_ACTIONS, assert_same
 
 from hotloop.errors import SettingError, SpaceError
-from hotloop.nets import MLP, ConvNetPolicy, Encoder
+from hotloop.nets import MLP, ConvNetPolicy, Encoder, EnsembleMLP
 from hotloop.nets.distributions import ActionDistribution, only_legal
 from hotloop.nets.normalizers import RunningMoments
 from hotloop.spaces import ActionCodec
@@ -126,3 +126,11 @@ def test_running_moments_see_only_valid_finite_rows():
     used = rows[valid & rows.isfinite().all(1)]
     assert_same(moments(used), (used - used.mean(0)) / used.std(0, correction=0), 1e-4)
     assert_same(moments.restore(moments(used)), used, 1e-4)
+
+
+@pytest.mark.parametrize("network", [MLP(3, (512,), 2), EnsembleMLP(2, 3, (256,), 2, layer_norm=True)])
+def test_a_large_batch_in_pieces_equals_the_whole(network):
+    x = torch.randn(2100, 3, generator=torch.Generator().manual_seed(0))
+    whole = network(x).detach()
+    with torch.no_grad():
+        torch.testing.assert_close(network(x), whole)

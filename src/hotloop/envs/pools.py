@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from gymnasium.vector import AutoresetMode
 
 from hotloop.envs.origin import is_a
 from hotloop.envs.vector import VectorAdapter
@@ -29,6 +30,8 @@ class PoolAdapter(VectorAdapter):
             )
         super().__init__(env, device)
         self.overlaps = env is pool  # a wrapper does its work in `step`
+        if _is_envpool(pool):  # whatever another environment has written into the metadata that it inherits
+            self.mode = AutoresetMode.NEXT_STEP
 
     def _start(self, seed: int) -> tuple[Tree, dict[str, Any]]:
         # envpool takes its seed when it is made, and warns of any other.

@@ -45,12 +45,16 @@ class SingleEnvs(HostEnv):
             self._actions = [tree_map(lambda x: x[i], action) for i in range(self.num_envs)]  # noqa: B023
 
     def _collect(self) -> None:
-        host, finished = self.host, []
-        self._began_from = [None] * self.num_envs
-        for i, env in enumerate(self.envs):
-            obs, host.reward[i], terminated, truncated, info = env.step(self._actions[i])
-            host.terminated[i], host.truncated[i] = terminated, truncated
-            put(host.next_obs, i, obs)
+        host, finished, self._began_from = self.host, [], [None] * self.num_envs
+        observations, rewards, terminations, truncations = host.next_obs, host.reward, host.terminated, host.truncated
+        shape = observations.shape[1:] if type(observations) is np.ndarray else None
+        for i, (env, action) in enumerate(zip(self.envs, self._actions, strict=True)):
+            obs, rewards[i], terminated, truncated, info = env.step(action)
+            terminations[i], truncations[i] = terminated, truncated
+            if type(obs) is np.ndarray and obs.shape == shape:  # the common case, without a call
+                observations[i] = obs
+            else:
+                put(observations, i, obs)
             if ended := terminated or truncated:
                 success = info.get("success", info.get("is_success"))
                 host.success[i] = bool(success)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.runtime.precision import reduced_precision
+from hotloop.runtime.rows import in_pieces
 
 
 class EnsembleMLP(nn.Module):
@@ -40,6 +41,9 @@ class EnsembleMLP(nn.Module):
 
     @reduced_precision
     def forward(self, x: Tensor) -> Tensor:
+        return in_pieces(self._layers, x, self.members * max(self.widths))
+
+    def _layers(self, x: Tensor) -> Tensor:
         parameter: Any = iter(self._parameters.values()).__next__
         x, weight, bias = x.expand(self.members, -1, -1), parameter(), parameter()
         for width in self.widths[1:-1]:

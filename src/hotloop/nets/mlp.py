@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.runtime.precision import reduced_precision
+from hotloop.runtime.rows import in_pieces
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
@@ -32,7 +33,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         self.widths = [int(width) for width in (inputs, *hidden, outputs)]
-        self.activation, self.layer_norm = activation, layer_norm
+        self.activation, self.layer_norm, self._widest = activation, layer_norm, max(self.widths)
         for i, (before, after) in enumerate(pairwise(self.widths)):
             layer, is_hidden = nn.Linear(before, after), i < len(hidden)
             if output_gain is not None:
@@ -45,6 +46,9 @@ class MLP(nn.Module):
 
     @reduced_precision
     def forward(self, x: Tensor) -> Tensor:
+        return in_pieces(self._layers, x, self._widest)
+
+    def _layers(self, x: Tensor) -> Tensor:
         parameter: Any = iter(self._parameters.values()).__next__
         for width in self.widths[1:-1]:
             x = nn.functional.linear(x, parameter(), parameter())

@@ -20,7 +20,7 @@ from hotloop.runtime.tape import Operation, Recorder, refill, storage, storages,
 from hotloop.trees import Tree, tree_map
 
 _WORTH_FUSING = 4  # operations
-_INDUCTOR = {"size_asserts": False, "alignment_asserts": False}
+_INDUCTOR = {"size_asserts": False, "alignment_asserts": False, "cpp.use_decompose_tanh": True}
 
 
 def require_compiler(device: torch.device) -> None:

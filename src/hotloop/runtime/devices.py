@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import TypeAlias
 
-import psutil
 import torch
 
 from hotloop.errors import DeviceError
@@ -43,6 +42,8 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil  # here, to keep `import hotloop` quick
+
     available = psutil.virtual_memory().available
     # A container's limit can be far below the machine's memory, and passing it kills the process.
     limit = Path("/sys/fs/cgroup/memory.max")

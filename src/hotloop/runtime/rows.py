@@ -5,8 +5,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hotloop.runtime.guard import opaque
+from hotloop.runtime.guard import being_compiled, opaque
 from hotloop.trees import Tree, tree_map
+
+_CACHED_VALUES = 2**18
+
+
+def in_pieces(layers: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+    """`layers(x)`, which hold `width` values for each row. On a CPU a large batch is quicker a cacheful at a time."""
+    if torch.is_grad_enabled() or x.dim() < 2 or x.shape[-2] * width < 4 * _CACHED_VALUES:
+        return layers(x)
+    if not x.is_cpu or being_compiled():
+        return layers(x)
+    return torch.cat([layers(piece) for piece in x.split(max(512, _CACHED_VALUES // width), -2)], -2)
 
 
 @torch.no_grad()

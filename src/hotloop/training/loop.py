@@ -57,21 +57,22 @@ class Loop:
 
     def _advance(self, phase: Phase, end: int, total: int) -> None:
         """The engine counts only its own rank's steps, but every rank takes part in each update of pretraining."""
-        engine, ranks, is_online = self.trainer.engine, self.trainer.ranks, phase is self.online
+        trainer, is_online = self.trainer, phase is self.online
+        engine, ranks = trainer.engine, trainer.ranks
         advance, sharers = (engine.step, ranks.count) if is_online else (engine.pretrain, 1)
         own_end, own_total = math.ceil(end / sharers), math.ceil(total / sharers)
         between_votes = _BATCHES_BETWEEN_VOTES * (engine.num_envs * sharers if is_online else 1)
         if is_online:
             engine.agent.anneal(clock := Clock(phase.done // sharers, phase.done // sharers, own_total))
             engine.agent.due(clock)  # an agent that cannot learn online says so here, before any step
-        stop = ranks.largest(self._stopping)
-        while phase.done < end and not stop:
-            before = phase.done
-            phase.done = advance(before // sharers, own_end, own_total) * sharers
-            self._periodic(phase, before)
-            self._bar.advance()
-            if ranks.count == 1 or phase.logged == phase.done or phase.passed(between_votes, before):
-                stop = ranks.largest(self._stopping)
+        intervals = [trainer.log_every or phase.log_interval, trainer.eval_every, trainer.checkpoint_every]
+        intervals += [between_votes] * (ranks.count > 1)
+        while phase.done < end and not ranks.largest(self._stopping):
+            since, pause = phase.done, min([end, *(phase.next_multiple(every) for every in intervals if every)])
+            while phase.done < pause and not (self._stopping and ranks.count == 1):
+                phase.done = advance(phase.done // sharers, own_end, own_total) * sharers
+                self._bar.advance()
+            self._periodic(phase, since)
 
     def _periodic(self, phase: Phase, since: int) -> None:
         """Saving comes last, so that a resumed run repeats no row."""

@@ -43,5 +43,8 @@ class Phase:
     def counters(self) -> dict[str, int]:
         return {"done": self.done, "asked": min(self.asked, self.done), "logged": self.logged}
 
+    def next_multiple(self, interval: int) -> int:
+        return (self.done // interval + 1) * interval
+
     def passed(self, interval: int | None, since: int) -> bool:
         return interval is not None and self.done // interval > since // interval

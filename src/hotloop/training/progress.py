@@ -1,10 +1,8 @@
 """The progress bar. Outside a terminal it prints a line now and then instead."""
 
+import sys
 import time
 from typing import Any, Self
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from hotloop.training.phase import Phase
 
@@ -19,11 +17,15 @@ _SHOWN = {
 
 
 def say(message: str) -> None:
-    Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True).print(message)
+    print(message, file=sys.stderr, flush=True)
 
 
 class ProgressBar:
     def __init__(self, phase: Phase, end: int, enabled: bool) -> None:
+        # Imported here, to keep `import hotloop` quick.
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
         console = Console(stderr=True)
         self.enabled, self.live = enabled, enabled and (console.is_interactive or console.is_jupyter)
         columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")

@@ -8,7 +8,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import filelock
 import tomli_w
 
 from hotloop.errors import CheckpointError
@@ -33,7 +32,7 @@ class RunFolder:
         self.own: set[str] = set()  # the entries that this run has written, or was resumed from
         self._tensorboard = importlib.util.find_spec("tensorboard") is not None if tensorboard is None else tensorboard
         self._events: Any = None
-        self._lock = filelock.FileLock(self.path / ".lock", timeout=0, thread_local=False)
+        self._lock = importlib.import_module("filelock").FileLock(self.path / ".lock", timeout=0, thread_local=False)
         self._taken_over = False
 
     def open(self, record: dict[str, Any], position: int) -> None:
@@ -52,7 +51,7 @@ class RunFolder:
             if self._tensorboard and self._events is None:
                 writer = import_extra("torch.utils.tensorboard", "viz", "TensorBoard").SummaryWriter
                 self._events = writer(self.claim(EVENTS), purge_step=position + 1, flush_secs=10)
-        except filelock.Timeout:
+        except TimeoutError:
             raise CheckpointError(f"Another run is writing into {self.path}. Stop it, or choose another.") from None
         except OSError as error:
             raise CheckpointError(f"Cannot write into {self.path}: {error.strerror}. Choose another run_dir.") from None
