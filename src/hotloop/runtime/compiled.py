@@ -20,6 +20,7 @@ from hotloop.runtime.tape import Operation, Recorder, refill, storage, storages,
 from hotloop.trees import Tree, tree_map
 
 _WORTH_FUSING = 4  # operations
+_SMALL_PRODUCT = 2**16  # multiplications
 _INDUCTOR = {"size_asserts": False, "alignment_asserts": False, "cpp.use_decompose_tanh": True}
 
 
@@ -145,6 +146,8 @@ def _as_graph(operations: list[Operation], needed_later: set[int]) -> tuple[fx.G
             continue  # it is pinned like its base, and becomes an input if it is used
         if torch.Tag.inplace_view in function.tags:
             function = getattr(getattr(aten, function.overloadpacket.__name__[:-1]), function._overloadname)
+        if _is_small_product(operation):
+            function = _product_as_a_sum
         given = storages((args, kwargs))
         node = graph.call_function(function, *tree_map(node_of, (args, kwargs)))
         for i, leaf in enumerate([result] if isinstance(result, Tensor) else result or ()):
@@ -158,6 +161,19 @@ def _as_graph(operations: list[Operation], needed_later: set[int]) -> tuple[fx.G
             graph.call_function(aten.copy_.default, (placeholder(tensor), node))
     graph.output(())
     return fx.GraphModule(torch.nn.Module(), graph), inputs
+
+
+def _is_small_product(operation: Operation) -> bool:
+    """On a CPU, the call into BLAS then takes longer than the arithmetic, and splits the fused kernel in two."""
+    function, args, kwargs, result = operation
+    if function not in (aten.mm.default, aten.addmm.default) or kwargs:
+        return False
+    return result.is_cpu and result.dtype == torch.float32 and result.numel() * len(args[-1]) <= _SMALL_PRODUCT
+
+
+def _product_as_a_sum(*operands: Tensor) -> Tensor:
+    *bias, left, right = operands
+    return sum(bias, (left[:, :, None] * right).sum(1))
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:
