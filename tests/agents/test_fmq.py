@@ -71,7 +71,9 @@ def test_online_learning_moves_the_one_step_action_to_the_best():
 
 @pytest.mark.parametrize(("tau", "moves"), [(0.0, False), (0.1, True)])
 def test_the_first_online_update_and_the_anchors(dataset, tau, moves):
-    algorithm = small_fmq(learning_starts=0, trust_radius=0.5, radius_caution=0, anchor_tau=tau)
+    algorithm = small_fmq(
+        learning_starts=0, trust_radius=0.5, radius_caution=0, anchor_tau=tau, normalize_gradient="row"
+    )
     run = trainer("Pendulum-v1", algorithm, dataset=dataset, total_steps=10)
     run.pretrain(10)
     controller, pretrained = run.agent.controller, snapshot(run.agent.controller.actor)

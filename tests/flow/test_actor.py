@@ -134,7 +134,8 @@ def test_masked_steps_count_as_zero_and_stay_in_the_divisor():
 def test_the_trust_region():
     slope, q = torch.tensor([[3.0, 4.0], [300.0, 400.0], [0.0, 0.0]]), torch.tensor([[0.0, 1, 2], [0.0, -1, -2]])
     assert trust_region_shift(slope, q, 0.5, 0).flatten().tolist() == approx([0.3, 0.4, 0.3, 0.4, 0, 0])
-    assert trust_region_shift(slope, q, 0.5, 0, normalize=False)[0].tolist() == [1.5, 2]
+    assert trust_region_shift(slope, q, 0.5, 0, "none")[0].tolist() == [1.5, 2]
+    assert trust_region_shift(slope, q, 0.5, 0, "batch").norm(dim=1).tolist() == approx([1.5 / 101, 150 / 101, 0])
     radii = trust_region_shift(torch.ones(3, 2), q, 1, 0.3).norm(dim=1)
     assert radii.tolist() == approx([1, 0.769231, 0.625], abs=1e-6)
 

@@ -26,12 +26,13 @@ from hotloop.values import soft_value
 
 VECTOR_DEFAULTS = {"lr": 1e-3, "batch_size": 128}
 IMAGE_DEFAULTS = {"lr": 3e-4, "batch_size": 64}
-FINE_TUNING_DEFAULTS = {"learning_starts": 0, "anchor_tau": 0.0}
-ONLINE_DEFAULTS = {"learning_starts": 1_000, "anchor_tau": 0.01}
+FINE_TUNING_DEFAULTS = {"learning_starts": 0, "anchor_tau": 0.0, "normalize_gradient": "batch"}
+ONLINE_DEFAULTS = {"learning_starts": 1_000, "anchor_tau": 0.01, "normalize_gradient": "row"}
 PUBLISHED: dict[str, Any] = {
     **{"lr": 3e-4, "lr_decay": False, "batch_size": 256, "hidden": (512,) * 4, "time_features": 64, "chunk": 5},
     **{"target_candidates": 32, "trust_radius": 1.0, "anchor_tau": 0.0, "target_tau": 0.005, "reward_scale": 1.0},
     **{"capacity": 2_000_000, "learning_starts": 5_000, "normalize_observations": False, "gamma": 0.99},
+    "normalize_gradient": "row",
 }
 LONGEST_WARMUP, LONGEST_ANNEALING = 5_000, 50_000  # updates
 
@@ -77,8 +78,8 @@ class FMQ:
     """How far the anchor follows the actor after each online update: 0 with a dataset, 0.01 without."""
     gradient_at_actor: bool = False
     """Take the critic's gradient at the actor's action, not at the anchor's."""
-    normalize_gradient: bool = True
-    """Use only that gradient's direction."""
+    normalize_gradient: batches.Normalization | None = None
+    """Make that gradient's length 1 in each row, or on average over the batch: batch with a dataset, row without."""
     diagonal_weight: float = 0.0
     """The weight of flow matching in online updates."""
     distillation_weight: float = 0.0
@@ -111,10 +112,10 @@ class FMQ:
         check.require_count(1, chunk=self.chunk, candidates=self.candidates, capacity=self.capacity)
         check.require_count(1, **check.given(batch_size=self.batch_size, target_candidates=self.target_candidates))
         check.require_flag(lr_decay=self.lr_decay, keep_early_terminations=self.keep_early_terminations)
-        check.require_flag(gradient_at_actor=self.gradient_at_actor, normalize_gradient=self.normalize_gradient)
-        check.require_flag(normalize_observations=self.normalize_observations)
+        check.require_flag(gradient_at_actor=self.gradient_at_actor, normalize_observations=self.normalize_observations)
         check.require_widths(hidden=self.hidden)
         check.require_choice(get_args(batches.Teacher), teacher=self.teacher)
+        check.require_choice(get_args(batches.Normalization), **check.given(normalize_gradient=self.normalize_gradient))
 
     @classmethod
     def published(cls, **changes: Any) -> "FMQ":

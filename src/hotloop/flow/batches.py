@@ -10,6 +10,7 @@ from hotloop.flow.actor import Flow, derivative
 from hotloop.runtime.settings import require_number
 
 Teacher: TypeAlias = Literal["eulerian", "lagrangian", "progressive"]
+Normalization: TypeAlias = Literal["row", "batch", "none"]
 
 
 class DiagonalBatch(NamedTuple):
@@ -89,10 +90,13 @@ def student_and_teacher(flow: Flow, batch: ESDBatch, teacher: Teacher) -> tuple[
     raise SettingError(f"teacher must be one of {get_args(Teacher)}, not {teacher!r}.")
 
 
-def trust_region_shift(gradient: Tensor, q: Tensor, radius: float, caution: float, normalize: bool = True) -> Tensor:
+def trust_region_shift(
+    gradient: Tensor, q: Tensor, radius: float, caution: float, normalize: Normalization = "row"
+) -> Tensor:
     """FMQ's step up each row's gradient. It is shorter where the critics, q [critics, rows], disagree most."""
-    if normalize:
-        gradient = gradient / (gradient.norm(dim=1, keepdim=True) + 1e-8)
+    if normalize != "none":
+        lengths = gradient.norm(dim=1, keepdim=True)
+        gradient = gradient / ((lengths if normalize == "row" else lengths.mean()) + 1e-8)
     if not caution:
         return radius * gradient
     doubt = q.std(0, correction=0)
