@@ -91,6 +91,13 @@ def test_the_first_online_update_and_the_anchors(dataset, tau, moves):
     assert changed == [True, moves]
 
 
+@pytest.mark.parametrize(
+    ("settings", "rule"), [({}, "batch"), ({"chunk": 2}, "row"), ({"anchor_tau": 0.1}, "row")], ids=str
+)
+def test_only_single_actions_from_a_frozen_anchor_share_a_radius(dataset, settings, rule):
+    assert trainer("Pendulum-v1", small_fmq(**settings), dataset=dataset).agent.settings.normalize_gradient == rule
+
+
 class Planted(torch.nn.Module):
     """Two critics, whose values are known functions of a one-dimensional action."""
 

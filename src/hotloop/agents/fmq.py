@@ -26,8 +26,8 @@ from hotloop.values import soft_value
 
 VECTOR_DEFAULTS = {"lr": 1e-3, "batch_size": 128}
 IMAGE_DEFAULTS = {"lr": 3e-4, "batch_size": 64}
-FINE_TUNING_DEFAULTS = {"learning_starts": 0, "anchor_tau": 0.0, "normalize_gradient": "batch"}
-ONLINE_DEFAULTS = {"learning_starts": 1_000, "anchor_tau": 0.01, "normalize_gradient": "row"}
+FINE_TUNING_DEFAULTS = {"learning_starts": 0, "anchor_tau": 0.0}
+ONLINE_DEFAULTS = {"learning_starts": 1_000, "anchor_tau": 0.01}
 PUBLISHED: dict[str, Any] = {
     **{"lr": 3e-4, "lr_decay": False, "batch_size": 256, "hidden": (512,) * 4, "time_features": 64, "chunk": 5},
     **{"target_candidates": 32, "trust_radius": 1.0, "anchor_tau": 0.0, "target_tau": 0.005, "reward_scale": 1.0},
@@ -79,7 +79,7 @@ class FMQ:
     gradient_at_actor: bool = False
     """Take the critic's gradient at the actor's action, not at the anchor's."""
     normalize_gradient: batches.Normalization | None = None
-    """Make that gradient's length 1 in each row, or on average over the batch: batch with a dataset, row without."""
+    """Make that gradient's length 1 in each row, or on average over the batch. Row with chunks or a moving anchor."""
     diagonal_weight: float = 0.0
     """The weight of flow matching in online updates."""
     distillation_weight: float = 0.0
@@ -302,7 +302,9 @@ class FMQAgent(ImitationAgent):
 
     def __init__(self, settings: FMQ, spec: Spec, run: Run) -> None:
         s = check.fill_defaults(settings, ONLINE_DEFAULTS if run.dataset is None else FINE_TUNING_DEFAULTS)
-        super().__init__(check.fill_defaults(s, {"trust_radius": 0.3 if s.anchor_tau else 3.0}), spec, run)
+        normalization = "row" if s.anchor_tau or s.chunk > 1 else "batch"
+        s = check.fill_defaults(s, {"trust_radius": 0.3 if s.anchor_tau else 3.0, "normalize_gradient": normalization})
+        super().__init__(s, spec, run)
         self.target, self.anchor = frozen_copy(self.controller.critics), frozen_copy(self.controller.actor)
 
     def anneal(self, clock: Clock) -> None:
