@@ -40,13 +40,19 @@ def kills(count=50):
         process.start()
         return process
 
+    def logged_bytes(folder):
+        return sum(file.stat().st_size for file in Path(folder).glob("metrics.jsonl"))
+
     hl.Trainer("hotloop/CartPole-v1", hl.DQN(learning_starts=0), progress=False).train(20)  # forks then start warm
     with tempfile.TemporaryDirectory() as unbroken, tempfile.TemporaryDirectory() as broken:
         began, rng, landed = time.monotonic(), random.Random(0), 0
         start(unbroken).join()
         share = (time.monotonic() - began) / count
         for _ in range(count):
-            (process := start(broken)).join(0.5 + rng.uniform(0, share))
+            before, process = logged_bytes(broken), start(broken)
+            while process.is_alive() and logged_bytes(broken) <= before:  # so that the kill lands in training
+                time.sleep(0.01)
+            process.join(rng.uniform(0, share))
             landed += process.is_alive()
             process.kill()
             process.join()
