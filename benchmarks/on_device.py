@@ -5,6 +5,8 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
+from unittest import mock
 from pathlib import Path
 
 import gymnasium as gym
@@ -14,6 +16,7 @@ from learning import EVALUATION_SEED
 from timing import machine, microseconds_per_call
 
 import hotloop as hl
+from hotloop.runtime.ranks import ALONE
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from ppo_on_the_device import ENV, NUM_ENVS, SETTINGS
@@ -94,25 +97,32 @@ def solve():
 
 
 def rank():
-    """What `ranks` starts: default PPO, but for minibatches that give the exchange something to hide behind."""
+    """What `ranks` starts twice. Turns alternate: one process alone, both apart, and both as ranks of one run."""
     for size in (128, 512):
-        trainer = hl.Trainer(
-            "CartPole-v1", hl.PPO(minibatch_size=size), total_steps=10**7, device="cpu", progress=False
-        )
-        steps = 2048 * trainer.ranks.count
-        taken = microseconds_per_call({"": lambda trainer=trainer, steps=steps: trainer.train(steps)}, 1, 7)[""]
-        if trainer.ranks.index == 0:
-            yield f"{steps / taken * 1e6}"
+        settings = hl.PPO(minibatch_size=size)
+        build = partial(hl.Trainer, "CartPole-v1", settings, total_steps=10**7, device="cpu", progress=False)
+        joined = build()
+        with mock.patch("hotloop.training.trainer.join_ranks", return_value=ALONE):
+            apart = build()
+
+        def turn(trainer, steps, ranks=joined.ranks):
+            if steps:
+                trainer.train(steps)
+            ranks.largest(0)  # waits for the other process
+
+        leads = joined.ranks.index == 0
+        turns = {"one": (apart, 2048 * leads), "apart": (apart, 2048), "joined": (joined, 4096)}
+        taken = microseconds_per_call({name: partial(turn, *args) for name, args in turns.items()}, 1, 25)
+        one, both_apart, two = (steps * 1e6 / t for steps, t in zip((2048, 4096, 4096), taken.values(), strict=True))
+        if leads:
+            yield f"| Minibatch {size} | {one:,.0f} | {two:,.0f} | {two / one:.2f} | {both_apart / one:.2f} |"
 
 
 def ranks():
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    rates = []
-    for count in (1, 2):
-        done = subprocess.run([*launch, f"--nproc-per-node={count}", __file__, "rank"], capture_output=True, check=True)
-        rates.append([float(line) for line in done.stdout.splitlines() if line[:1].isdigit()])
-    for size, one, two in zip((128, 512), *rates, strict=True):
-        yield f"| Minibatch {size} | {one:,.0f} | {two:,.0f} | {two / one:.2f} |"
+    printed = subprocess.check_output([*launch, "--nproc-per-node=2", __file__, "rank"], text=True)
+    yield "| PPO's steps a second | One rank | Two ranks | Ratio | Ratio for two separate runs |"
+    yield from (line for line in printed.splitlines() if line.startswith("|"))
 
 
 def precision(device="cpu"):

@@ -11,6 +11,7 @@ from toys import random_play, small_dqn, small_fmq, small_mpc, small_ppo, traine
 
 import hotloop as hl
 from hotloop.errors import RankError
+from hotloop.runtime.neighbours import LARGEST_BYTES
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 CASES = {
@@ -48,6 +49,14 @@ def one_gradient():
     report("gradient", batch.data | {"gradient": agent.optimizer.mean})
 
 
+def sums():
+    ranks = trainer("CartPole-v1", small_dqn()).ranks
+    assert ranks.nearby is not None
+    sizes = 0, 3, LARGEST_BYTES // 8, LARGEST_BYTES  # the third overflows a socket's buffer, and the last takes Gloo
+    totals = {str(size): ranks.sum_(torch.arange(size, dtype=torch.float64) * (RANK + 1)) for size in sizes}
+    report("sums", totals | {"largest": torch.tensor(ranks.largest(-5 + RANK))})
+
+
 def refusals():
     try:
         trainer("CartPole-v1", small_dqn(gamma=0.9 + RANK / 100))
@@ -75,5 +84,6 @@ torch.set_num_threads(1)
 for name, case in CASES.items():
     train_save_and_resume(name, *case)
 one_gradient()
+sums()
 refusals()
 lose_a_rank()

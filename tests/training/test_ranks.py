@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from toys import assert_same, random_play, small_dqn, trainer
 import hotloop as hl
 from hotloop.errors import RankError
 from hotloop.replay import Transitions
+from hotloop.runtime.neighbours import Neighbours
 from hotloop.runtime.ranks import Ranks
 from hotloop.training.records import Task
 from hotloop.training.shards import shard_of
@@ -41,6 +44,30 @@ def test_ranks_keep_the_same_policy_on_their_own_data_and_resume_exactly(folder,
     for rank, state in enumerate((first, second)):
         assert_same(load_file(folder / f"{name}-resumed-{rank}"), state)
     assert hl.load_metrics(folder / name)["steps"].tolist()[-5:] == [64, 128, 136, 192, 256]
+
+
+def test_sums_are_right_by_socket_and_by_gloo(folder):
+    for rank in (0, 1):
+        totals = load_file(folder / f"sums-{rank}")
+        assert totals.pop("largest") == -4 and len(totals) == 4
+        assert_same(totals, {size: 3 * torch.arange(int(size), dtype=torch.float64) for size in totals})
+
+
+def test_a_silent_neighbour_is_given_up():
+    meeting, addresses = threading.Barrier(2), [None, None]
+
+    def join(index):
+        def gather(address):
+            addresses[index] = address
+            meeting.wait()
+            return addresses
+
+        return Ranks(index, 2, nearby=Neighbours(index, 2, gather, timeout=1))
+
+    with ThreadPoolExecutor(2) as pool:
+        first, _silent = pool.map(join, (0, 1))
+    with pytest.raises(RankError, match=r"stopped answering.*timed out"):
+        first.sum_(torch.ones(2))
 
 
 def test_normalisers_see_every_rank(folder):

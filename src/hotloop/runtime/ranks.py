@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, distributed
 
 from hotloop.errors import RankError
+from hotloop.runtime import neighbours
 from hotloop.runtime.guard import opaque
 from hotloop.trees import tree_items
 
@@ -29,6 +30,7 @@ class Ranks:
     count: int = 1
     device_group: Any = None
     host_group: Any = None
+    nearby: neighbours.Neighbours | None = None
 
     def __deepcopy__(self, memo: Any) -> "Ranks":
         return self
@@ -61,9 +63,9 @@ class Ranks:
     def largest(self, number: int) -> int:
         if self.count == 1:
             return number
-        value = torch.tensor(number)
-        _talk(distributed.all_reduce, value, distributed.ReduceOp.MAX, self.host_group)
-        return int(value)
+        numbers = torch.zeros(self.count, dtype=torch.int64, device="cpu")
+        numbers[self.index] = number
+        return int(self.sum_(numbers).max())
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, in rank order."""
@@ -109,23 +111,26 @@ def join_ranks(device_type: str) -> Ranks:
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     host = distributed.new_group(backend="gloo", timeout=timeout)
     device = distributed.new_group(backend="nccl", timeout=timeout) if device_type == "cuda" else host
-    return Ranks(distributed.get_rank(), distributed.get_world_size(), device, host)
+    ranks = Ranks(distributed.get_rank(), distributed.get_world_size(), device, host)
+    if all(ranks.gather(os.environ.get("LOCAL_WORLD_SIZE") == str(ranks.count) and neighbours.can_connect())):
+        nearby = _talk(neighbours.Neighbours, ranks.index, ranks.count, ranks.gather, timeout.total_seconds())
+        return replace(ranks, nearby=nearby)
+    return ranks
 
 
 @opaque
 def _all_reduce(tensor: Tensor, ranks: Ranks) -> None:
-    _talk(
-        distributed.all_reduce,
-        tensor,
-        distributed.ReduceOp.SUM,
-        ranks.host_group if tensor.is_cpu else ranks.device_group,
-    )
+    if ranks.nearby and tensor.is_cpu and tensor.nbytes <= neighbours.LARGEST_BYTES:
+        _talk(ranks.nearby.sum_, tensor)
+    else:
+        group = ranks.host_group if tensor.is_cpu else ranks.device_group
+        _talk(distributed.all_reduce, tensor, distributed.ReduceOp.SUM, group)
 
 
-def _talk(collective: Callable[..., Any], *args: Any) -> None:
+def _talk(collective: Callable[..., Any], *args: Any) -> Any:
     try:
-        collective(*args)
-    except RuntimeError as error:
+        return collective(*args)
+    except (RuntimeError, OSError) as error:
         raise RankError(
             "Another rank has died or stopped answering, so this one stops too. The last checkpoint is whole: "
             f"resume from it. The cause: {error}"
