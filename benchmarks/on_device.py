@@ -6,8 +6,8 @@ import subprocess
 import sys
 import time
 from functools import partial
-from unittest import mock
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
