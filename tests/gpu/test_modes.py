@@ -47,7 +47,11 @@ def compiler(device, request, monkeypatch):
 
 @pytest.mark.parametrize("name", CASES)
 def test_compiled_agrees_with_eager_and_its_checkpoint_moves_freely(device, compiler, name, tmp_path):
-    eager, fused = trained(name, device), trained(name, device, compile=True)
+    rows = []
+    eager, fused = (trained(name, device, compile=on, on_log=rows.append) for on in (False, True))
+    for metric in ("episodes", "episode_return", "episode_length"):
+        assert rows[-1].get(metric) == pytest.approx(rows[len(rows) // 2 - 1].get(metric), rel=1e-3)
+    assert rows[-1]["episodes"] or not name.endswith("host")
     assert_same(weights(fused), weights(eager), 1e-4)
     assert_same(fused.agent.optimizer.state_dict(), eager.agent.optimizer.state_dict(), 1e-3)
     if not name.endswith("host"):

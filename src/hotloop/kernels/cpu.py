@@ -53,7 +53,22 @@ def write(
         bad.add_(skipped)
 
 
+def _append_when_compiled(
+    lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A compiled step passes the same tensors every time, so their views can last, and no result needs copying."""
+    slots = lanes.heads.new_empty(1 + stack, len(lanes.heads))
+    _append_into(lanes, tree, (*ending, slots), bad)
+    return slots[0], slots[1]
+
+
 @opaque
+def _append_into(lanes: Lanes, tree: SumTree, rows: tuple[Tensor, ...], bad: Tensor) -> None:
+    if skipped := _append(_members(lanes), _members(tree), *map(_array, rows)):
+        bad.add_(skipped)
+
+
+@opaque_unless_fused(_append_when_compiled)
 def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
     reward, terminated, truncated, valid = map(Tensor.numpy, ending)
     slots = np.empty((1 + stack, len(reward)), np.int64)

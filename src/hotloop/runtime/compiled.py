@@ -20,7 +20,7 @@ from hotloop.runtime.tape import Operation, Recorder, refill, storage, storages,
 from hotloop.trees import Tree, tree_map
 
 _WORTH_FUSING = 4  # operations
-_SMALL_PRODUCT = 2**16  # multiplications
+_SMALL_PRODUCT = 2**15  # multiplications
 _INDUCTOR = {"size_asserts": False, "alignment_asserts": False, "cpp.use_decompose_tanh": True}
 
 

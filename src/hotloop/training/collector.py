@@ -44,7 +44,8 @@ class Collector(Resident):
         self._act, self._remember, self._interrupt = agent.controller.act, agent.observe, agent.interrupt
         self.observations, self.actions = task.codecs(device)
         self.rng = Rng(seed, device)
-        self._host = env.host if isinstance(env, HostEnv) else None
+        # NumPy counts episodes sooner than eager torch, but a fused step counts them for nothing.
+        self._host = env.host if isinstance(env, HostEnv) and not mode.compiled else None
         self.tally = EpisodeTally(env.num_envs, device if self._host is None else None)
         self.obs, self.legal = tree_map(torch.clone, (self.observations.encode(start[0]), start[1]))
         self.first = torch.ones(env.num_envs, dtype=torch.bool, device=device)
@@ -56,7 +57,7 @@ class Collector(Resident):
             device,
         )
         # A host environment refuses such a step itself, before its simulator is sent an illegal action.
-        checks_masks = task.masked and self._host is None
+        checks_masks = task.masked and not isinstance(env, HostEnv)
         self._mask_parts: list[int] = category_counts(task.action_space).tolist() if checks_masks else []
         self.captured_decide = mode.captured(mode.fused(self.decide))
         self.captured_observe = mode.captured(mode.fused(self.observe, env.reuses_outcome), env.reuses_outcome)
