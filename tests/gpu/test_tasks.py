@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from toys import assert_same
 
 import hotloop as hl
@@ -40,6 +41,15 @@ def test_a_captured_step_equals_an_eager_one_across_resets_and_loads(kind, devic
     expected = play(step, captured)
     assert captured.load_state_dict(saved)
     assert_same(play(step, captured), expected)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="make_fx in torch 2.11 cannot trace a generator")
+@every_task
+def test_a_traced_step_equals_an_eager_one(kind, device):
+    eager, traced = started(kind, device), started(kind, device)
+    step = make_fx(lambda action: traced.step(action))(torch.zeros(ROWS, *kind.action_space.shape, device=device))
+    traced.reset(0)
+    assert_same(play(step, traced), play(eager.step, eager))
 
 
 @every_task
