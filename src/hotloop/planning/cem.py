@@ -28,7 +28,7 @@ def truncated_normal(out: Tensor, generator: torch.Generator) -> Tensor:
 def next_start(plan: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Where the next search starts: the rest of a plan [states, horizon, action], then the middle of the box.
 
-    Draws narrow towards a bound, so a mean that was carried ever closer to one could no longer leave it.
+    Draws narrow towards a bound, so without the margin a carried mean creeps up to one and sticks there.
     """
     margin = WARM_START_MARGIN * (high - low)
     return torch.cat([plan[:, 1:].clamp(low + margin, high - margin), ((low + high) / 2).expand_as(plan[:, :1])], 1)

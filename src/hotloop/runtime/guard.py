@@ -59,7 +59,7 @@ def opaque(kernel: Callable[P, R]) -> Callable[P, R]:
 
 
 def opaque_unless_fused(plain: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """`opaque`, for a kernel that only saves Python's overhead. The compiler gets its twin in plain torch."""
+    """`opaque`, for a kernel that only saves Python's overhead. The compiler records `plain` instead."""
 
     def mark(kernel: Callable[P, R]) -> Callable[P, R]:
         launch = opaque(kernel)
