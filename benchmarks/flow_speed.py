@@ -13,7 +13,6 @@ from timing import machine, microseconds_per_call
 
 import hotloop as hl
 from hotloop import flow
-from hotloop.runtime.graphs import Captured
 from hotloop.runtime.tape import Recorder
 
 PRODUCTS = {"mm": torch.mm, "addmm": torch.mm, "bmm": torch.bmm, "baddbmm": torch.bmm}
@@ -57,7 +56,7 @@ def gpu_table():
     for options in ({}, {"precision": "tf32"}, {"precision": "bfloat16"}, {"compile": True}):
         trainer = published_trainer("cuda", **options)
         trainer.pretrain()
-        step = Captured(trainer.engine.mode.fused(trainer.agent.offline_update), borrow_outputs=True)
+        step = trainer.engine.mode.prepare(trainer.agent.offline_update)
         yield f"| {options or 'float32'} | {microseconds_per_call({'': step}, 20, 7, 'cuda')[''] / 1000:.2f} |"
 
 

@@ -7,6 +7,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import hotloop as hl
+from hotloop.runtime.tape import Recorder
 
 VECTOR = Box(-np.inf, np.inf, (1,))
 IMAGE = Box(0, 255, (40, 48, 3), np.uint8)
@@ -149,6 +150,22 @@ def random_play(env="Pendulum-v1", episodes=2):
 
 def trainer(env, algorithm, **options):
     return hl.Trainer(env, algorithm, **{"device": "cpu", "progress": False} | options)
+
+
+def operations_of(work):
+    """The names of the operations that one call runs, each of which is about one launch on a card."""
+    recorder = Recorder("work")
+    with recorder.watching():
+        work()
+    return [operation.function.__name__ for operation in recorder.tape if not operation.is_view]
+
+
+def gradient_error(run, reference):
+    """The largest relative difference of any one parameter's running gradient. Adam's steps hide its size."""
+    sizes = [parameter.numel() for parameter in reference.agent.optimizer.trained]
+    pairs = zip(*(each.agent.optimizer.mean.split(sizes) for each in (run, reference)), strict=True)
+    floor = 1e-3 * reference.agent.optimizer.mean.norm()  # a gradient that should be 0 is all rounding
+    return max(float((found - wanted).norm() / wanted.norm().clamp(min=floor)) for found, wanted in pairs)
 
 
 def snapshot(module):

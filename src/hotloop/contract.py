@@ -82,6 +82,7 @@ class Controller(Module, ABC):
     """The part of an agent that acts. Its methods change nothing but the generator."""
 
     actor_keys: tuple[str, ...] | None = None  # the keys of a Dict observation that `act` reads, if not all
+    plan_steps: int = 1  # above 1, `act` plans that many steps at once, and the two methods on plans are needed
 
     def initial_carry(self, n: int) -> Tree:
         """What `act` passes from one step to the next, for `n` environments."""
@@ -102,6 +103,14 @@ class Controller(Module, ABC):
     @abstractmethod
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
         """The expected discounted return of each row, in the environment's reward units."""
+
+    def needs_plan(self, carry: Tree, first: Tensor) -> Tensor:
+        """Which rows have no planned step left."""
+        raise NotImplementedError
+
+    def follow_plan(self, carry: Tree) -> Decision:
+        """What `act` decides when no row needs a plan, without the cost of planning."""
+        raise NotImplementedError
 
     def with_options(self, search: Any = None, execute: int | None = None, reward: Any = None) -> "Controller":
         """A controller on the same weights that decides differently, for `Policy.with_options`."""
@@ -148,8 +157,9 @@ class Agent(Module, ABC):
 class Algorithm(Protocol):
     """Settings that build an agent.
 
-    Two members are optional: `default_num_envs`, and `resolved(spec)`, which gives a copy with the
-    settings that depend on the spaces filled in. That copy is what a checkpoint records.
+    Three members are optional: `default_num_envs`; `resolved(spec)`, which gives a copy with the settings that
+    depend on the spaces filled in; and `defaults_for(spec, num_envs, has_dataset)`, which gives a dict of the
+    defaults that follow the number of environments. A checkpoint records the settings with both filled in.
     """
 
     def controller(self, spec: Spec) -> Controller:

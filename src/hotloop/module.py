@@ -1,6 +1,6 @@
 """A torch module whose submodules are quick to reach."""
 
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
@@ -15,6 +15,17 @@ class Module(nn.Module):
         if isinstance(value, nn.Module):
             self.__dict__[name] = value
         return value
+
+    def train(self, mode: bool = True) -> Self:
+        """cuDNN has no backward pass for a recurrent layer in eval mode. So such a layer stays in training mode,
+        and only its dropout is switched off.
+        """
+        super().train(mode)
+        for layer in self.modules():
+            if isinstance(layer, nn.RNNBase):
+                dropout = vars(layer).setdefault("dropout_in_training", layer.dropout)
+                layer.training, layer.dropout = True, dropout if mode else 0.0
+        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.__dict__.pop(name, None)

@@ -13,6 +13,8 @@ import scipy.stats
 import hotloop as hl
 from hotloop.cli import main
 from hotloop.cli.options import READING, Options
+from hotloop.cli.recipe import Recipe
+from hotloop.testing.agreement import CASES
 from hotloop.training.statistics import bootstrap_interval, interquartile_mean
 
 
@@ -133,3 +135,29 @@ def test_ranks_share_one_new_folder_and_only_the_first_prints(dqn):
 def test_doctor(cli):
     rows = dict(line.split(maxsplit=1) for line in cli("doctor --device cpu").out.splitlines())
     assert (rows["kernels"], rows["self-check"], rows["hotloop"]) == ("Numba", "passed", hl.__version__)
+
+
+@pytest.mark.slow
+def test_the_full_doctor_compares_every_agent_captured_with_eager(cli):
+    rows = dict(line.split(maxsplit=1) for line in cli("doctor --full --device cpu").out.splitlines())
+    assert all(rows[name].startswith("passed") for name in CASES) and "says nothing of a card" in rows["graphs"]
+
+
+def test_the_full_doctor_reports_a_failure_with_its_traceback(monkeypatch, capsys):
+    monkeypatch.setattr("hotloop.cli.doctor._AGENTS", ["No such agent"])
+    assert main(["doctor", "--full", "--device", "cpu"]) == 1
+    assert "KeyError: 'No such agent'" in capsys.readouterr().out.partition("No such agent failed:")[2]
+
+
+def test_a_thousand_environments_make_updates_and_resume_under_seeds(cli):
+    command = (
+        "train ppo hotloop/CartPole-v1 --num-envs 1024 --hidden 4 --epochs 1 --episodes 0 --seeds 0 1 --run-dir run"
+    )
+    cli(f"{command} --steps 32768")
+    cli("train --resume --run-dir run --steps 65536")
+    assert hl.load_metrics("run/seed-1")["updates"][-1] == 16
+
+
+def test_the_default_length_gives_each_of_many_environments_a_thousand_steps():
+    config = {"algorithm": "ppo", "env": "hotloop/CartPole-v1", "num_envs": 4096, "settings": {}}
+    assert Recipe.of(config).trainer().total_steps == 4_096_000

@@ -9,6 +9,7 @@ from toys import assert_same, random_play, small_fmq, trainer
 
 import hotloop as hl
 from hotloop.flow import SMC, BeamSearch, BestOfN, Guided, Softmax
+from hotloop.testing.agreement import count_graphs, graphs_for
 
 ENV = "hotloop/Pendulum-v1"
 CASES = {
@@ -24,13 +25,23 @@ def build():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_captured_equals_eager(device, build, name):
+def test_captured_equals_eager(device, as_on_card, build, name):
     def run(capture):
         run = build(CASES[name], device=device, capture=capture)
         run.pretrain(), run.train()
+        assert count_graphs(run) >= 3 or not capture
         return run.agent.state_dict()
 
-    assert_same(run(True), run(False))
+    assert_same(run(graphs_for(device)), run(False))
+
+
+@pytest.mark.parametrize("env", [ENV, "Pendulum-v1"])
+def test_a_chunk_is_searched_for_only_when_a_row_needs_one(device, as_on_card, env):
+    run = trainer(env, small_fmq(chunk=7, learning_starts=1000), num_envs=2, device=device, capture=graphs_for(device))
+    searches, plan = torch.zeros((), device=device), run.agent.controller.plan
+    run.agent.controller.plan = lambda *args: (searches.add_(1), plan(*args))[1]
+    run.train(2 * 210)
+    assert searches == 29 + 2  # the first episode ends 4 steps into its 29th chunk, and the next begins a new one
 
 
 def test_an_offline_update_is_one_launch(cuda, build):
@@ -62,6 +73,6 @@ def test_a_run_resumes_exactly_in_either_phase_and_between_them(device, build, u
 def test_a_search_can_be_captured(device, search):
     obs, generators = torch.zeros(8, 1, device=device), [torch.Generator(device).manual_seed(0) for _ in range(2)]
     eager, other = (partial(search, Gaussian(2), linear_reward(1), generator=own) for own in generators)
-    captured = hl.capture(other)
+    captured = graphs_for(device)(other)
     for _ in range(6):
         assert_same(captured(obs), eager(obs))

@@ -1,94 +1,39 @@
-"""Compiled steps, whole rounds as one graph, reduced precision, and updates that overlap with a simulator."""
-
-from functools import partial
+"""Several steps as one graph, reduced precision, and updates that overlap with a simulator."""
 
 import gymnasium as gym
 import pytest
 import torch
+from small_runs import trained
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from toys import NESTED, Anything, Walk, assert_same, random_play, small_dqn, small_fmq, small_mpc, small_ppo, trainer
+from toys import IMAGE, Anything, Walk, assert_same, gradient_error, small_dqn, small_ppo, trainer
 
 import hotloop as hl
 from hotloop.envs.singles import SingleEnvs
-from hotloop.errors import CaptureError, CompileError
-from hotloop.testing.recorded import Recorded
-
-CASES = {
-    "dqn": ("hotloop/CartPole-v1", small_dqn(lr=1e-4, target_interval=1000)),
-    "dqn-host": (partial(Anything, masked=True), small_dqn(lr=1e-4, frame_stack=2, quantiles=3)),
-    "ppo": ("hotloop/Pendulum-v1", small_ppo(lr=1e-4)),
-    "ppo-host": (partial(Anything, NESTED, pay=lambda obs, action: action), small_ppo(lr=1e-4, recurrent=True)),
-    "fmq": ("hotloop/Pendulum-v1", small_fmq(lr=1e-4, chunk=2, updates_per_step=0.1)),
-    "mpc": ("hotloop/Pendulum-v1", small_mpc(lr=1e-4)),
-}
+from hotloop.errors import CaptureError
+from hotloop.runtime.graphs import CALLS_PER_GRAPH, WARM_UP_CALLS
+from hotloop.testing.agreement import graphs_for
 
 
-def trained(name, device, steps=128, **options):
-    dataset = random_play() if name == "fmq" else None
-    run = trainer(*CASES[name], dataset=dataset, num_envs=4, total_steps=160, device=device, **options)
-    if dataset:
-        run.pretrain(6)
-    run.train(steps)
-    return run
+@pytest.mark.parametrize("steps", [8, 37, 512])
+def test_a_rollout_of_any_length_warms_up_one_step_and_equals_its_steps_one_by_one(device, steps):
+    class Counted(hl.envs.Pendulum):
+        python_calls = 0
 
+        def step(self, action):
+            self.python_calls += 1
+            return super().step(action)
 
-def weights(run):
-    return run.policy.controller.state_dict()
+    def build(capture):
+        settings = small_ppo(rollout_steps=steps, minibatch_size=steps, epochs=1)
+        return trainer(Counted, settings, num_envs=2, total_steps=6 * steps, device=device, capture=capture)
 
-
-@pytest.fixture
-def compiler(device, request, monkeypatch):
-    """Inductor takes a minute an agent on a CPU. There, all cases but one run the graphs that it would be given."""
-    from hotloop.runtime import compiled
-
-    if device.type == "cpu" and request.node.callspec.params["name"] != "dqn" and not request.config.option.compile_all:
-        monkeypatch.setattr(compiled, "compile_fx", lambda graph, *_: graph)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_compiled_agrees_with_eager_and_its_checkpoint_moves_freely(device, compiler, name, tmp_path):
-    eager_row, fused_row = {}, {}
-    eager = trained(name, device, on_log=eager_row.update)
-    fused = trained(name, device, on_log=fused_row.update, compile=True)
-    if name.endswith("host"):  # the two modes count a host's episodes in different places
-        for metric in ("episodes", "episode_return", "episode_length"):
-            assert fused_row[metric] == pytest.approx(eager_row[metric], rel=1e-3)
-    assert_same(weights(fused), weights(eager), 1e-4)
-    assert_same(fused.agent.optimizer.state_dict(), eager.agent.optimizer.state_dict(), 1e-3)
-    if not name.endswith("host"):
-        fused.save(tmp_path)
-        resumed = hl.Trainer.load(tmp_path, device=device, progress=False)
-        resumed.train(), fused.train()
-        assert_same(weights(resumed), weights(fused), 1e-4)
-
-
-def test_a_compiled_step_follows_schedules_and_loaded_state(monkeypatch):
-    from hotloop.runtime import compiled
-
-    monkeypatch.setattr(compiled, "compile_fx", lambda graph, *_: graph)
-    source, run = trained("ppo", "cpu", seed=1), trained("ppo", "cpu", compile=True, capture=Recorded)
-    run.agent.load_state_dict(source.agent.state_dict())
-    run.engine.collector.load_state_dict(source.engine.collector.state_dict())
-    run.env.load_state_dict(source.env.state_dict())
-    source.train(), run.train()
-    assert_same(weights(run), weights(source), 1e-6)
-
-
-def test_a_missing_compiler_is_named_at_the_start(monkeypatch):
-    from torch._inductor import config
-
-    monkeypatch.setattr(config.cpp, "cxx", ("no-such-compiler",))
-    with pytest.raises(CompileError, match="needs a C\\+\\+ compiler"):
-        trainer("CartPole-v1", small_dqn(), compile=True)
-
-
-def test_a_round_as_one_graph_equals_its_steps_one_by_one(device):
-    whole = trained("ppo", device, 0, capture=Recorded if device.type == "cpu" else True)
-    whole.train(160)
-    pieces = trained("ppo", device, 0, capture=False)
-    for _ in range(40):
-        pieces.train(4)
-    assert whole.engine.collector.round._launch is not None
+    whole, pieces = build(graphs_for(device)), build(False)
+    whole.train()
+    for _ in range(3 * steps):
+        pieces.train(2)
+    assert whole.env.python_calls <= WARM_UP_CALLS + 1 + CALLS_PER_GRAPH
+    assert max(whole.engine.collector.captured_step.graphs) == min(steps, CALLS_PER_GRAPH)
     assert_same(whole.agent.state_dict(), pieces.agent.state_dict())
 
 
@@ -123,7 +68,56 @@ def test_only_the_networks_products_lose_precision(device, name, precision, prod
         run = trained(name, device, 32, precision=precision, capture=False)
     assert watcher.seen == {products} and torch.backends.cuda.matmul.fp32_precision != "tf32"
     assert not any(x.dtype == torch.bfloat16 for x in run.agent.state_dict().values())
-    assert_same(weights(run), weights(trained(name, device, 32, capture=False)), 0.05)
+    error = gradient_error(run, trained(name, device, 32, capture=False))
+    assert error < 0.15 and (error > 1e-4 or precision == "tf32")  # TF32 changes nothing on a CPU
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_deterministic_option_reaches_backward_passes_and_is_resumed(device, deterministic, tmp_path):
+    class Convolutions(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.convolution_backward.default:
+                seen.add(torch.backends.cudnn.deterministic)
+            return func(*args, **kwargs or {})
+
+    seen, options = set(), {"device": device, "capture": False, "total_steps": 64}
+    trainer(lambda: Anything(IMAGE), small_ppo(), num_envs=2, deterministic=deterministic, **options).save(tmp_path)
+    resumed = hl.Trainer.load(tmp_path, lambda: Anything(IMAGE), progress=False, **options)
+    with Convolutions():
+        resumed.train(16)
+    assert seen == {deterministic} and not torch.backends.cudnn.deterministic
+
+
+class Sequence(nn.Module):
+    """Reads the four numbers of an observation as a sequence."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.embedding, self.kind = nn.Linear(1, 16), kind
+        is_attention = kind is nn.TransformerEncoderLayer
+        self.layer = kind(16, 2, 16, batch_first=True) if is_attention else kind(16, 8, 2, True, True, dropout=0.5)
+
+    def forward(self, obs):
+        outputs = self.layer(self.embedding(obs[:, :, None]))
+        return (outputs[0] if isinstance(outputs, tuple) else outputs)[:, -1]
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.TransformerEncoderLayer])
+def test_recurrent_and_attention_encoders_learn_in_a_graph_without_dropout(device, kind, tmp_path):
+    settings = small_ppo(encoder=lambda space: Sequence(kind), minibatch_size=32)
+    options = {"num_envs": 4, "device": device, "deterministic": True}
+    captured, eager = (
+        trainer("hotloop/CartPole-v1", settings, capture=x, **options) for x in (graphs_for(device), False)
+    )
+    captured.train(160), eager.train(160)
+    assert_same(captured.agent.state_dict(), eager.agent.state_dict(), 1e-4)
+    eager.policy.save(tmp_path)
+    for policy in (eager.policy, hl.load_policy(tmp_path, algorithm=settings, device=device)):
+        layer = policy.controller.network.encoder.parts[0].layer
+        assert layer.training == isinstance(layer, nn.RNNBase)  # cuDNN has no backward pass in eval mode
+        assert policy.value([1, 2, 3, 4]) == policy.value([1, 2, 3, 4])
+    if isinstance(layer, nn.RNNBase):
+        assert policy.controller.train().network.encoder.parts[0].layer.dropout == 0.5
 
 
 def test_bfloat16_learns(device):

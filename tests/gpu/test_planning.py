@@ -10,7 +10,7 @@ from toys import VECTOR, Anything, Walk, assert_same, savable_cartpole, trainer
 import hotloop as hl
 from hotloop.planning import CEM, RandomShooting, WorldModel
 from hotloop.runtime.seeds import seeded
-from hotloop.testing.recorded import Recorded
+from hotloop.testing.agreement import count_graphs, graphs_for
 
 PLANNERS = {
     "cem": partial(CEM, low=[-1, 2], high=[1, 6], population=20, elites=4, iterations=2, warm_start=True),
@@ -29,7 +29,7 @@ def plan_of(name, device):
 @pytest.mark.parametrize("name", PLANNERS)
 def test_a_captured_plan_equals_the_eager_one(device, name):
     planners, (eager, captured) = zip(plan_of(name, device), plan_of(name, device), strict=True)
-    captured = (hl.capture if device.type == "cuda" else Recorded)(captured)
+    captured = graphs_for(device)(captured)
     for call in range(8):
         if call == 6 and name == "cem":
             for planner in planners:
@@ -67,10 +67,13 @@ def test_cem_finds_the_linear_quadratic_gain_and_ranks_nan_last(device):
 @pytest.mark.parametrize(
     "env", [partial(Anything, masked=True), partial(Anything, VECTOR, Box(2, 6, (2,)))], ids=["masked", "box"]
 )
-def test_captured_mpc_equals_eager(device, env):
-    runs = [trainer(env, SMALL_MPC, num_envs=4, device=device, capture=capture) for capture in (True, False)]
+def test_captured_mpc_equals_eager(device, as_on_card, env):
+    runs = [
+        trainer(env, SMALL_MPC, num_envs=4, device=device, capture=capture) for capture in (graphs_for(device), False)
+    ]
     for run in runs:
         run.train(48)
+    assert count_graphs(runs[0]) == 3
     assert_same(*(run.agent.state_dict() for run in runs))
 
 

@@ -10,19 +10,21 @@ from toys import assert_same, snapshot
 
 import hotloop as hl
 from hotloop.errors import CaptureError, DeviceError, NonFiniteError
+from hotloop.runtime.guard import opaque
+from hotloop.testing.agreement import graphs_for
 
 
 def test_every_call_does_the_work_once_and_returns_a_copy(device):
     count = torch.zeros((), device=device)
-    step = hl.capture(lambda x: {"count": count.add_(x)})
+    step = graphs_for(device)(lambda x: {"count": count.add_(x)})
     inputs = [torch.tensor(float(i), device=device) for i in range(8)]
     assert [out["count"].item() for out in [step(x) for x in inputs]] == [0, 1, 3, 6, 10, 15, 21, 28]
     assert [x.item() for x in inputs] == list(range(8))
 
 
-def test_python_stops_running_once_captured(cuda):
-    calls, x = [], torch.zeros(1, device=cuda)
-    step = hl.capture(lambda: calls.append(x.add_(1)))
+def test_python_stops_running_once_captured(device):
+    calls, x = [], torch.zeros(1, device=device)
+    step = graphs_for(device)(lambda: calls.append(x.add_(1)))
     for _ in range(10):
         step()
     assert len(calls) == 4 and x.item() == 10
@@ -35,7 +37,7 @@ def test_noise_is_fresh_and_follows_the_generator(device, named):
         draw = wrap(lambda: torch.rand(5, device=device, generator=generator), [generator] if named else [])
         return torch.stack([draw() for _ in range(8)])
 
-    noise = run(hl.capture)
+    noise = run(graphs_for(device))
     assert len(noise.unique()) == 40
     assert_same(noise, run(lambda draw, _: draw))
 
@@ -54,11 +56,69 @@ def test_noise_is_fresh_and_follows_the_generator(device, named):
         lambda x: torch.zeros(3),
         lambda x: nn.functional.one_hot(x.long()),
         lambda x: torch.distributions.Normal(x, x).sample(),
+        lambda x: torch.normal(x, x),
+        lambda x: torch.normal(0.0, x),
+        lambda x: torch.linalg.solve(x.diag(), x),
+        lambda x: torch.linalg.inv(x.diag()),
+        lambda x: torch.linalg.cholesky(x.diag()),
+        lambda x: torch.linalg.eigh(x.diag()),
+        lambda x: torch.linalg.eigvalsh(x.diag()),
+        lambda x: torch.linalg.eig(x.diag()),
+        lambda x: torch.linalg.svd(x.diag()),
+        lambda x: torch.linalg.matrix_norm(x.diag(), 2),
+        lambda x: torch.linalg.pinv(x.diag()),
+        lambda x: torch.linalg.lstsq(x.diag(), x[:, None]),
+        lambda x: torch.linalg.matrix_exp(x.diag()),
+        lambda x: x.masked_fill(x > 0, x[0]),
+        lambda x: x.histc(4),
+        lambda x: print(x),
     ],
 )
 def test_the_guard_refuses_what_a_graph_cannot_repeat(device, step, inference):
     with pytest.raises(CaptureError, match="capture=False"):
         hl.capture(torch.inference_mode(inference)(step))(torch.ones(3, device=device))
+
+
+def test_the_guard_names_the_operation_and_its_line_and_passes_the_forms_that_do_not_wait(device):
+    x = torch.ones(3, device=device)
+    with pytest.raises(CaptureError, match=r"(?s)linalg_inv .* use torch.linalg.inv_ex.*torch.linalg.inv\(x.diag"):
+        hl.capture(lambda: torch.linalg.inv(x.diag()))()
+    step = hl.capture(lambda: (torch.normal(x, 0.0), x.masked_fill(x > 0, 2.0), x.histc(2, 0, 4)))
+    assert [part.tolist() for part in step()] == [[1, 1, 1], [2, 2, 2], [3, 0]]
+
+
+def test_cuda_itself_names_a_wait_that_no_rule_does(cuda, monkeypatch):
+    monkeypatch.setattr("hotloop.runtime.rules._OPERATIONS", {})
+    x = torch.eye(3, device=cuda)
+    step = hl.capture(lambda: torch.linalg.eigh(x))
+    step()
+    with pytest.raises(CaptureError, match="waits for the device"):
+        step()
+    assert torch.cuda.get_sync_debug_mode() == 0
+
+
+def test_attention_may_hand_its_backward_pass_seeds_that_are_on_the_cpu():
+    x, seed = torch.zeros(2, 2, 32, 8, device="meta"), torch.zeros((), dtype=torch.int64)
+    sums, backward = x[..., 0], torch.ops.aten._scaled_dot_product_efficient_attention_backward
+    step = hl.capture(lambda: backward(x, x, x, x, None, x, sums, seed.detach(), seed, 0.0, [True, True, True, False]))
+    assert step()[0].shape == x.shape and step.device.type == "meta"
+    with pytest.raises(CaptureError, match="CPU tensor"):
+        hl.capture(lambda: x + seed.detach())()
+
+
+def test_nothing_that_a_real_capture_would_miss_gets_past_it_or_its_stand_in(device):
+    x = torch.zeros(3, device=device)
+    with pytest.raises(CaptureError, match="which device"):
+        graphs_for(device)(opaque(lambda: x.add_(1)))()
+    with pytest.raises(CaptureError, match="takes a function"):
+        graphs_for(device)(lambda: opaque(lambda x, work: work(x))(x, torch.neg))()
+
+
+def test_the_stand_in_refuses_a_generator_that_a_capture_would_not_know():
+    step = graphs_for(torch.device("cpu"))(lambda: torch.rand(3, device="cpu", generator=torch.Generator()))
+    with pytest.raises(CaptureError, match="Make the generator once"):
+        for _ in range(4):
+            step()
 
 
 def test_a_stray_cpu_tensor_and_a_new_shape_are_refused(cuda):
@@ -70,6 +130,16 @@ def test_a_stray_cpu_tensor_and_a_new_shape_are_refused(cuda):
         double(torch.ones(3, device=cuda))
     with pytest.raises(CaptureError, match="shapes"):
         double(torch.ones(1, device=cuda))
+
+
+def test_a_released_graph_is_captured_again(device):
+    count = torch.zeros((), device=device)
+    step = graphs_for(device)(lambda: count.add_(1))
+    step.repeat(40)
+    step.release()
+    assert not step.graphs
+    step.repeat(40)
+    assert count == 80 and step.graphs
 
 
 def test_a_graph_outlives_another_that_shared_its_stream(cuda):
@@ -92,12 +162,12 @@ def network_and_data(device):
 
 @pytest.mark.parametrize("limit", [None, 0.05, 100.0])
 @pytest.mark.parametrize("through_backward", [False, True])
-def test_captured_adam_equals_torchs(device, limit, through_backward):
+def test_captured_adam_equals_torchs(device, as_on_card, limit, through_backward):
     ours, x = network_and_data(device)
     theirs = copy.deepcopy(ours)
     optimizer, peer = hl.Adam(ours.parameters(), 1e-3, max_grad_norm=limit), torch.optim.Adam(theirs.parameters(), 1e-3)
 
-    @hl.capture
+    @graphs_for(device)
     def step():
         loss = (ours(x) - 1).square().mean()
         if not through_backward:
@@ -117,7 +187,7 @@ def test_captured_adam_equals_torchs(device, limit, through_backward):
 def test_the_rate_a_bad_gradient_and_a_load_all_reach_a_captured_step(device):
     network, x = network_and_data(device)
     both = nn.ModuleList([network, optimizer := hl.Adam(network.parameters(), max_grad_norm=1.0)])
-    step = hl.capture(lambda x: optimizer.minimize(network(x).square().mean()))
+    step = graphs_for(device)(lambda x: optimizer.minimize(network(x).square().mean()))
     for _ in range(6):
         step(x)
     saved = snapshot(both)

@@ -7,7 +7,7 @@ from toys import assert_same
 
 import hotloop as hl
 from hotloop.envs.classic import TASKS
-from hotloop.testing.recorded import Recorded
+from hotloop.testing.agreement import graphs_for
 from hotloop.trees import tree_map
 
 ROWS = 16
@@ -32,7 +32,7 @@ def play(step, task, steps=12):
 @every_task
 def test_a_captured_step_equals_an_eager_one_across_resets_and_loads(kind, device):
     eager, captured = started(kind, device), started(kind, device)
-    step = (hl.capture if device.type == "cuda" else Recorded)(captured.step)
+    step = graphs_for(device)(captured.step)
     assert_same(play(step, captured), play(eager.step, eager))
     assert_same(captured.reset(7), eager.reset(7))
     assert_same(play(step, captured), play(eager.step, eager))

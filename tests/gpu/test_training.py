@@ -1,6 +1,7 @@
 """Whole trainers, with DQN, PPO, FMQ and the ConvNet."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -26,6 +27,7 @@ from toys import (
 
 import hotloop as hl
 from hotloop.errors import NonFiniteError
+from hotloop.testing.agreement import count_graphs, graphs_for
 
 paying = partial(Anything, pay=lambda obs, action: 1.0)
 CASES = {
@@ -43,26 +45,30 @@ CASES = {
 
 
 @pytest.fixture(params=CASES)
-def case(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+def case(request):
     return CASES[request.param]
 
 
-def test_captured_equals_eager(device, case):
+def test_captured_equals_eager(device, as_on_card, case):
     def run(capture):
-        run = trainer(*case, num_envs=4, device=device, capture=capture)
+        run = trainer(*case, num_envs=4, device=device, capture=capture, deterministic=True)
         row = run.train(320)
+        assert count_graphs(run) >= 2 or not capture
         return run.agent.state_dict(), row | {"steps_per_second": 0}
 
-    assert_same(run(True), run(False))
+    assert_same(run(graphs_for(device)), run(False))
 
 
 def test_an_update_is_one_launch_and_makes_no_host_sync(cuda, case):
     run = trainer(*case, num_envs=4, device=cuda)
     run.train(320)
     torch.cuda.synchronize()
-    collector, often = run.engine.collector, (graph for _, graph in run.engine._work.values() if graph._launch)
-    graphs = [*often, collector.captured_decide if collector.round is None else collector.round]
+    graphs = [
+        function
+        for function in run.engine.mode.graphs
+        if 1 in function.graphs and not re.search("observe|plan", function.name)
+    ]
+    assert len(graphs) >= 2
     with torch.profiler.profile() as profile:
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -147,7 +153,7 @@ def test_a_resumed_run_equals_the_unbroken_one(device, algorithm, tmp_path):
 
 
 def test_loading_a_state_reaches_the_captured_update(device):
-    run = trainer(savable_cartpole, small_dqn(), device=device)
+    run = trainer(savable_cartpole, small_dqn(), device=device, capture=graphs_for(device))
     run.train(100)
     update, saved = run.engine._work[run.agent.update][1], snapshot(run.agent)
     update()

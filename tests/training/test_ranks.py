@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,14 +24,19 @@ from hotloop.training.shards import shard_of
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder, here = tmp_path_factory.mktemp("ranks"), Path(__file__).parent
+def on_two_ranks(script, *args):
+    here = Path(__file__).parent
     launch = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, "-m", *launch, "--local-addr=127.0.0.1", here / "on_ranks.py", folder]
+    command = [sys.executable, "-m", *launch, "--local-addr=127.0.0.1", here / script, *args]
     loopback = "lo" if sys.platform == "linux" else "lo0"
     environ = os.environ | {"PYTHONPATH": str(here.parent), "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=400)
+    return subprocess.run(command, env=environ, capture_output=True, text=True, timeout=400)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    done = on_two_ranks("on_ranks.py", folder)
     assert done.returncode == 0, done.stderr
     return folder
 
@@ -95,6 +101,13 @@ def test_a_lost_rank_stops_the_other_and_leaves_a_checkpoint_whose_policy_opens_
     assert hl.load_policy(folder / "lost/checkpoint", device="cpu").act([0.0] * 4) in (0, 1)
     with pytest.raises(RankError, match=r"saved by 2 rank\(s\)"):
         hl.Trainer.load(folder / "lost/checkpoint")
+
+
+def test_a_rank_that_waits_inside_a_graph_is_ended_and_says_where():
+    done = on_two_ranks("hung_rank.py")
+    assert done.returncode != 0 and done.stdout.count("a slow callback passed") == 2
+    assert "no progress for 1 seconds" in done.stderr and "hung_rank.py" in done.stderr
+    assert time.time() - float(done.stdout.split()[-1]) < 60  # it would have slept for 600
 
 
 def test_shards_hold_each_transition_once():

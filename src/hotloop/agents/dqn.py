@@ -9,6 +9,7 @@ from gymnasium.spaces import Discrete
 from torch import Tensor
 from torch.nn import functional
 
+from hotloop.agents.scaling import off_policy_defaults
 from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, Spec, Step, Work
 from hotloop.errors import SpaceError, warn
 from hotloop.module import Module
@@ -18,12 +19,12 @@ from hotloop.nets.mlp import MLP
 from hotloop.replay.transitions import TransitionReplay, Transitions
 from hotloop.runtime import Adam, derive_seed, follow, frozen_copy, linear, updates_due
 from hotloop.runtime import settings as check
-from hotloop.runtime.graphs import concurrently
+from hotloop.runtime.cuda_graphs import concurrently
 from hotloop.spaces.structure import example_of, is_image, stacked_space
 from hotloop.trees import Tree, tree_map
 
-VECTOR_DEFAULTS = {"lr": 1e-3, "batch_size": 128, "hidden": (128, 128)}
-IMAGE_DEFAULTS = {"lr": 2.5e-4, "batch_size": 32, "hidden": ()}
+VECTOR_DEFAULTS: dict[str, Any] = {"lr": 1e-3, "batch_size": 128, "hidden": (128, 128)}
+IMAGE_DEFAULTS: dict[str, Any] = {"lr": 2.5e-4, "batch_size": 32, "hidden": ()}
 DIVERGED = 10  # times the largest value that the rewards allow
 
 
@@ -39,17 +40,17 @@ class DQN:
     gamma: float = 0.99
     """The discount per step."""
     batch_size: int | None = None
-    """Transitions per update: 128, or 32 with images."""
+    """Transitions per update: 128, or 32 with images. It grows with many environments."""
     hidden: tuple[int, ...] | None = None
     """Layer widths after the encoder: (128, 128), or none with images."""
     layer_norm: bool = True
     """Normalise each hidden layer, which keeps Q-values from running away."""
-    capacity: int = 100_000
-    """Transitions that the replay holds."""
-    learning_starts: int = 1_000
-    """Steps before the first update."""
-    updates_per_step: float = 0.25
-    """Updates per transition, whatever the number of environments."""
+    capacity: int = check.DefaultCount(100_000)
+    """Transitions that the replay holds. It grows with many environments."""
+    learning_starts: int = check.DefaultCount(1_000)
+    """Steps before the first update. It grows with many environments."""
+    updates_per_step: float = check.DefaultNumber(0.25)
+    """Updates per transition. It falls with many environments."""
     target_interval: int = 100
     """Updates between copies to the target network."""
     n_step: int = 5
@@ -104,6 +105,15 @@ class DQN:
         greyscale = is_image(space) and (space.shape or ())[0] == 1
         defaults = IMAGE_DEFAULTS if has_image(space) else VECTOR_DEFAULTS
         return check.fill_defaults(self, defaults | {"frame_stack": 4 if greyscale else 1})
+
+    def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
+        return off_policy_defaults(
+            num_envs,
+            batch_size=(IMAGE_DEFAULTS if has_image(spec.observation_space) else VECTOR_DEFAULTS)["batch_size"],
+            updates_per_step=DQN.updates_per_step,
+            learning_starts=DQN.learning_starts,
+            capacity=DQN.capacity,
+        )
 
     def controller(self, spec: Spec) -> "DQNController":
         return DQNController(self, spec)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, get_args
 import torch
 from torch import Tensor
 
+from hotloop.agents.scaling import off_policy_defaults
 from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, Spec, Step, Work
 from hotloop.errors import SettingError
 from hotloop.flow import batches
@@ -19,8 +20,7 @@ from hotloop.nets.normalizers import ObservationNormalizer, RunningMoments
 from hotloop.replay.chunks import ChunkReplay, Chunks
 from hotloop.runtime import Adam, Rng, derive_seed, follow, frozen_copy, linear, updates_due
 from hotloop.runtime import settings as check
-from hotloop.runtime.graphs import concurrently
-from hotloop.runtime.rows import replace_rows
+from hotloop.runtime.cuda_graphs import concurrently
 from hotloop.trees import Tree
 from hotloop.values import soft_value
 
@@ -32,7 +32,7 @@ PUBLISHED: dict[str, Any] = {
     **{"lr": 3e-4, "lr_decay": False, "batch_size": 256, "hidden": (512,) * 4, "time_features": 64, "chunk": 5},
     **{"target_candidates": 32, "trust_radius": 1.0, "anchor_tau": 0.0, "target_tau": 0.005, "reward_scale": 1.0},
     **{"capacity": 2_000_000, "learning_starts": 5_000, "normalize_observations": False, "gamma": 0.99},
-    "normalize_gradient": "row",
+    **{"normalize_gradient": "row", "updates_per_step": 1.0},
 }
 LONGEST_WARMUP, LONGEST_ANNEALING = 5_000, 50_000  # updates
 
@@ -49,7 +49,7 @@ class FMQ:
     gamma: float = 0.99
     """The discount per step."""
     batch_size: int | None = None
-    """Windows per update: 128, or 64 with images."""
+    """Windows per update: 128, or 64 with images. It grows with many environments."""
     hidden: tuple[int, ...] = (128, 128)
     """Layer widths of the actor and of each critic, after their encoders."""
     time_features: int = 0
@@ -88,12 +88,12 @@ class FMQ:
     """Multiplies rewards for learning: 1 over their root mean square. Values are still reported unscaled."""
     normalize_observations: bool = True
     """Standardise vectors by the dataset, or without one, by the steps before the first update."""
-    capacity: int = 100_000
-    """Online transitions that the replay holds, beside the dataset."""
+    capacity: int = check.DefaultCount(100_000)
+    """Online transitions that the replay holds, beside the dataset. It grows with many environments."""
     learning_starts: int | None = None
-    """Steps before the first online update: 0 with a dataset, 1,000 without."""
-    updates_per_step: float = 1.0
-    """Online updates per transition, whatever the number of environments."""
+    """Steps before the first online update: 0 with a dataset, and otherwise 1,000 or 10 for each environment."""
+    updates_per_step: float = check.DefaultNumber(1.0)
+    """Online updates per transition. It falls with many environments."""
     encoder: EncoderFactory | None = None
     """A function from the observation space to a module that gives [batch, features]."""
 
@@ -127,6 +127,16 @@ class FMQ:
         others = {"critics": 2 if spec.has_rewards else 0, "target_candidates": min(self.candidates, 4)}
         return check.fill_defaults(self, defaults | others)
 
+    def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
+        by_observations = IMAGE_DEFAULTS if has_image(spec.observation_space) else VECTOR_DEFAULTS
+        return off_policy_defaults(
+            num_envs,
+            batch_size=int(by_observations["batch_size"]),
+            updates_per_step=FMQ.updates_per_step,
+            learning_starts=int((FINE_TUNING_DEFAULTS if has_dataset else ONLINE_DEFAULTS)["learning_starts"]),
+            capacity=FMQ.capacity,
+        )
+
     def controller(self, spec: Spec) -> "FMQController":
         return FMQController(self, spec)
 
@@ -152,7 +162,7 @@ class FMQController(Controller):
         # Online updates train only the jump to the end, so guidance needs the actor as pretraining left it.
         self.offline_actor: Any = frozen_copy(self.actor) if s.critics else None
         self.search: Search = BestOfN(s.candidates if s.critics else 1)
-        self.execute, self.reward, self._guided = s.chunk, None, False
+        self.plan_steps, self.reward, self._guided = s.chunk, None, False
         self.register_buffer("reward_scale", torch.tensor(float(s.reward_scale or 1)))
         self.register_buffer("pretrained", torch.tensor(False))
         self.register_buffer("online", torch.tensor(False))
@@ -160,8 +170,8 @@ class FMQController(Controller):
     def with_options(self, search: Any = None, execute: int | None = None, reward: Any = None) -> "FMQController":
         other = copy.copy(self)
         other.search, other.reward = search or self.search, reward or self.reward
-        other.execute = self.execute if execute is None else execute
-        check.require_count(1, self.settings.chunk, execute=other.execute)
+        other.plan_steps = self.plan_steps if execute is None else execute
+        check.require_count(1, self.settings.chunk, execute=other.plan_steps)
         if not isinstance(other.search, Search):
             raise SettingError(f"search must be one such as hl.flow.BestOfN(32), not {search!r}.")
         if other.search.needs_diagonal and not self.pretrained and not self.settings.diagonal_weight:
@@ -187,8 +197,16 @@ class FMQController(Controller):
     ) -> Decision:
         if carry is None:
             return Decision(self.plan(obs, generator))
-        plan, used = carry[0].clone(), torch.where(first | (carry[1] >= self.execute), 0, carry[1])
-        replace_rows(plan, used == 0, lambda rows: self.plan(rows, generator), (obs,), len(plan))
+        (plan, used), renewed = carry, self.needs_plan(carry, first)
+        plan = torch.where(renewed[:, None], self.plan(obs, generator), plan)
+        return self.follow_plan((plan, torch.where(renewed, 0, used)))
+
+    def needs_plan(self, carry: Tree, first: Tensor) -> Tensor:
+        _, used = carry
+        return first | (used == 0) | (used >= self.plan_steps)
+
+    def follow_plan(self, carry: Tree) -> Decision:
+        plan, used = carry
         steps = plan.view(len(plan), self.settings.chunk, -1)
         return Decision(steps.take_along_dim(used[:, None, None], 1)[:, 0], (plan, used + 1))
 

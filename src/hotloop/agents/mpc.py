@@ -11,6 +11,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
+from hotloop.agents.scaling import off_policy_defaults
 from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, Spec, Step, Work
 from hotloop.errors import DatasetError, SpaceError
 from hotloop.nets.distributions import only_legal
@@ -58,16 +59,16 @@ class MPC:
     """Adam's rate at the start."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over pretraining, and again over the run."""
-    batch_size: int = 64
-    """Transitions per update, for each member."""
+    batch_size: int = check.DefaultCount(64)
+    """Transitions per update, for each member. It grows with many environments."""
     max_grad_norm: float | None = 10.0
     """The limit on the gradient's norm."""
-    capacity: int = 100_000
-    """Transitions that the replay holds."""
-    learning_starts: int = 200
-    """Steps before the first update. Actions are random until the model has had one."""
-    updates_per_step: float = 2.0
-    """Updates per transition, whatever the number of environments."""
+    capacity: int = check.DefaultCount(100_000)
+    """Transitions that the replay holds. It grows with many environments."""
+    learning_starts: int = check.DefaultCount(200)
+    """Steps before the first update, until which actions are random. It grows with many environments."""
+    updates_per_step: float = check.DefaultNumber(2.0)
+    """Updates per transition. It falls with many environments."""
     epsilon: float = 0.05
     """The share of random actions in training, once there is a model."""
     held_out: float = 0.05
@@ -97,6 +98,15 @@ class MPC:
         # If plans met different members, the elites would just be those that met the most hopeful one.
         defaults = {"population": population, "elites": -(-population // PLANS_PER_ELITE), "rollouts": self.ensemble}
         return check.fill_defaults(self, defaults)
+
+    def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
+        return off_policy_defaults(
+            num_envs,
+            batch_size=MPC.batch_size,
+            updates_per_step=MPC.updates_per_step,
+            learning_starts=MPC.learning_starts,
+            capacity=MPC.capacity,
+        )
 
     def controller(self, spec: Spec) -> "MPCController":
         if has_image(spec.observation_space):

@@ -1,5 +1,6 @@
 """Proximal policy optimisation, feed-forward or recurrent, for any action space."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from hotloop.agents.scaling import growth, power_of_two_below
 from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, Spec, Step, Work
 from hotloop.errors import SettingError
 from hotloop.nets.actor_critic import ActorCritic
@@ -22,8 +24,10 @@ from hotloop.runtime.rows import replace_rows
 from hotloop.spaces.structure import example_of
 from hotloop.trees import Tree, tree_map
 
-VECTOR_DEFAULTS = {"lr": 2e-3, "epochs": 10, "hidden": (64, 64), "entropy_bonus": 0.0, "memory_size": 64}
-IMAGE_DEFAULTS = {"lr": 2.5e-4, "epochs": 3, "hidden": (), "entropy_bonus": 0.01, "memory_size": 512}
+Defaults = dict[str, Any]
+VECTOR_DEFAULTS: Defaults = {"lr": 2e-3, "epochs": 10, "hidden": (64, 64), "entropy_bonus": 0.0, "memory_size": 64}
+IMAGE_DEFAULTS: Defaults = {"lr": 2.5e-4, "epochs": 3, "hidden": (), "entropy_bonus": 0.01, "memory_size": 512}
+SHORTEST_ROLLOUT, MINIBATCH_ROWS_PER_ENV, LARGEST_IMAGE_MINIBATCH = 32, 4, 2048  # of the defaults
 
 
 @check.suggesting_names
@@ -32,19 +36,19 @@ class PPO:
     """Proximal policy optimisation. A setting left at None is chosen to suit the observations."""
 
     lr: float | None = None
-    """Adam's rate at the start: 2e-3, or 2.5e-4 with images."""
+    """Adam's rate at the start: 2e-3, or 2.5e-4 with images. Up to twice that with many environments."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over the run."""
     gamma: float = 0.99
     """The discount per step."""
     gae_lambda: float = 0.95
     """How far advantages look ahead: 0 is one step, 1 the whole rollout."""
-    rollout_steps: int = 128
-    """Steps of each environment between rounds of updates."""
+    rollout_steps: int = check.DefaultCount(128)
+    """Steps of each environment between rounds of updates. It falls to 32 with many environments."""
     epochs: int | None = None
-    """Passes over each rollout: 10, or 3 with images."""
-    minibatch_size: int = 128
-    """Transitions per update."""
+    """Passes over each rollout: 10, or 3 with images. The 10 falls to 5 with many environments."""
+    minibatch_size: int = check.DefaultCount(128)
+    """Transitions per update. It grows to 4 for each environment."""
     hidden: tuple[int, ...] | None = None
     """Layer widths of the actor and of the critic, after the encoder: (64, 64), or none with images."""
     clip: float = 0.2
@@ -96,6 +100,32 @@ class PPO:
 
     def resolved(self, spec: Spec) -> Any:
         return check.fill_defaults(self, IMAGE_DEFAULTS if has_image(spec.observation_space) else VECTOR_DEFAULTS)
+
+    def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> Defaults:
+        """Many environments get shorter rollouts, and fewer passes over them in larger and bolder steps.
+
+        Each default also fits whichever of the others were given.
+        """
+        sees_images = has_image(spec.observation_space)
+        few = IMAGE_DEFAULTS if sees_images else VECTOR_DEFAULTS
+        sequence = self.sequence_length if self.recurrent else 1
+        rollout, minibatch = self.rollout_steps, self.minibatch_size
+        if not check.is_given(rollout):
+            shortest = max(SHORTEST_ROLLOUT, rollout // power_of_two_below(math.sqrt(growth(num_envs))))
+            while rollout > shortest and rollout // 2 >= sequence and rollout // 2 * num_envs >= minibatch:
+                rollout //= 2
+        if not check.is_given(minibatch):
+            wanted = min(MINIBATCH_ROWS_PER_ENV, rollout) * num_envs
+            wanted = min(wanted, LARGEST_IMAGE_MINIBATCH) if sees_images else wanted
+            minibatch = max(minibatch, wanted // sequence * sequence)
+        # A larger minibatch has a less noisy gradient, but the clip still bounds how far a rollout can move the policy.
+        boldness = min(2.0, max(1.0, min(growth(num_envs) / 2, minibatch / PPO.minibatch_size)) ** (1 / 3))
+        return {
+            "rollout_steps": int(rollout),
+            "minibatch_size": int(minibatch),
+            "lr": few["lr"] * boldness,
+            "epochs": few["epochs"] if sees_images else round(few["epochs"] / boldness),
+        }
 
     def controller(self, spec: Spec) -> "PPOController":
         return PPOController(self, spec)
@@ -276,7 +306,7 @@ class PPOAgent(Agent):
         next_value, elsewhere = value.roll(-self.num_envs), rows.truncated.clone()
         elsewhere[-self.num_envs :].fill_(True)
         inputs = rows.next_obs, features if self.settings.recurrent else None, torch.zeros_like(elsewhere)
-        replace_rows(next_value, elsewhere, controller.value, inputs, max(self.settings.minibatch_size, 1024))
+        replace_rows(next_value, elsewhere, controller.value, inputs, usual_count=4 * self.num_envs)
         return value, next_value
 
     def _rollout_is_full(self, clock: Clock) -> bool:

@@ -1,11 +1,32 @@
 """`hotloop doctor`."""
 
+import os
+import platform
+import subprocess
+import sys
+import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
 
 from hotloop.kernels import kernel_name, kernels_for, reference
 from hotloop.kernels.selfcheck import disagreement
 from hotloop.runtime.devices import describe_device, free_bytes, resolve_device
 from hotloop.training.run_folder import versions
+
+AGENT_SECONDS = 180  # after which an agent's check counts as hung
+_CHECK = "hotloop.testing.agreement"
+_AGENTS = ("DQN", "PPO", "FMQ", "MPC", "ConvNet")
+_TRACEBACK_LINES = 30
+
+
+class Verdict(NamedTuple):
+    summary: str
+    failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -14,6 +35,8 @@ class Doctor:
 
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
+    full: bool = False
+    """Also train each agent captured and eager, and compare. It takes about a minute. Paste it into a bug report."""
 
     def run(self) -> int:
         device = resolve_device(self.device)
@@ -26,5 +49,45 @@ class Doctor:
             "kernels": kernel_name(kernels) + (" (the slow fallback)" if fell_back else ""),
             "self-check": "passed" if wrong is None else f"FAILED: {wrong} differ from the reference's",
         }
-        print("\n".join(f"{name:<12}{value}" for name, value in rows.items()))
-        return int(fell_back or wrong is not None)
+        for name, value in (rows | (_system(device) if self.full else {})).items():
+            _show(name, value)
+        agents_pass = _check_agents(device) if self.full else True
+        return int(fell_back or wrong is not None or not agents_pass)
+
+
+def _show(name: str, value: str) -> None:
+    print(f"{name:<12}{value}", flush=True)
+
+
+def _system(device: torch.device) -> dict[str, str]:
+    if device.type != "cuda":
+        return {"system": platform.platform(), "graphs": "rehearsed on the CPU, which says nothing of a card"}
+    major, minor = torch.cuda.get_device_capability(device)
+    libraries = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, sm_{major}{minor}"
+    return {"system": platform.platform(), "cuda": libraries, "graphs": "CUDA's own"}
+
+
+def _check_agents(device: torch.device) -> bool:
+    """Each gets a process of its own, because CUDA cannot go on after a failed capture."""
+    failures = {}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for name, verdict in zip(_AGENTS, pool.map(lambda name: _check_agent(name, device), _AGENTS), strict=True):
+            _show(name, verdict.summary)
+            if verdict.failure:
+                failures[name] = verdict.failure
+    for name, failure in failures.items():
+        print(f"\n{name} failed:\n{textwrap.indent(failure, '    ')}")
+    return not failures
+
+
+def _check_agent(name: str, device: torch.device) -> Verdict:
+    # With -P, a file in the user's folder cannot take the place of a module.
+    command, start = [sys.executable, "-P", "-m", _CHECK, name, str(device)], time.monotonic()
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=AGENT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return Verdict("FAILED", f"It had not ended after {AGENT_SECONDS} seconds.")
+    if done.returncode == 0:
+        return Verdict(f"passed in {time.monotonic() - start:.0f} s: {done.stdout.strip()}")
+    lines = [*done.stderr.splitlines()[-_TRACEBACK_LINES:], f"Exit status {done.returncode}."]
+    return Verdict("FAILED", "\n".join(lines).replace(f"{Path.home()}{os.sep}", f"~{os.sep}"))

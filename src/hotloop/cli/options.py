@@ -12,7 +12,7 @@ from hotloop.runtime.precision import Precision
 from hotloop.runtime.settings import given, require_count
 from hotloop.spaces import ImageLayout
 
-STEPS, PRETRAIN_UPDATES = 100_000, 10_000
+STEPS, STEPS_PER_ENV, PRETRAIN_UPDATES = 100_000, 1_000, 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Options(Reading):
     env: Positional[str | None] = None
     """A Gymnasium id, a task such as hotloop/CartPole-v1, or a Doom .cfg file. None learns from the dataset alone."""
     steps: int | None = None
-    """Environment steps to train for: 100000, or 0 for plain imitation. 0 only pretrains."""
+    """Environment steps to train for: 100000 or 1000 for each environment, whichever is more. 0 only pretrains."""
     num_envs: int | None = None
     """Parallel environments in each rank. None takes the algorithm's own number."""
     dataset: str | None = None
@@ -82,6 +82,8 @@ class Options(Reading):
     """Fuse each step with torch's compiler."""
     precision: Precision = "float32"
     """What the networks compute in."""
+    deterministic: bool = False
+    """Use only kernels that repeat bit for bit on a GPU. It matters with images, attention or --compile."""
     image_layout: ImageLayout = "auto"
     """Where an image's channels are, if its shape does not tell."""
 

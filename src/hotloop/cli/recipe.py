@@ -7,18 +7,18 @@ from typing import Any
 import torch
 
 from hotloop.cli.config import ALGORITHMS, Config, merged
-from hotloop.cli.options import PRETRAIN_UPDATES, READING, STEPS, Options, Reading, flag
+from hotloop.cli.options import PRETRAIN_UPDATES, READING, STEPS, STEPS_PER_ENV, Options, Reading, flag
 from hotloop.cli.resuming import Saved, holds_run
 from hotloop.data import OfflineDataset, load_dataset
 from hotloop.errors import CapacityError, CheckpointError, SettingError
 from hotloop.nets.encoders import has_image
-from hotloop.runtime.settings import given
+from hotloop.runtime.settings import given, is_given
 from hotloop.training import Policy, Trainer
 from hotloop.training.run_folder import CHECKPOINT
 
 _FOR_THE_TRAINER = (
     *("seed", "run_dir", "log_every", "eval_every", "eval_episodes", "tensorboard", "progress"),
-    *("device", "capture", "compile", "precision", "image_layout"),
+    *("device", "capture", "compile", "precision", "deterministic", "image_layout"),
 )
 
 
@@ -63,6 +63,7 @@ class Recipe:
             {key: value for key, value in asdict(part).items() if key not in unwanted}
             for part in (self.options, self.algorithm)
         )
+        settings = {name: value for name, value in settings.items() if value is None or is_given(value)}
         if self.options.dataset and (path := Path(self.options.dataset)).exists():
             options["dataset"] = str(path.absolute())
         return {"algorithm": type(self.algorithm).__name__.lower(), **options, "settings": settings}
@@ -101,7 +102,8 @@ class Recipe:
     def _lengths(self, dataset: OfflineDataset | None) -> tuple[int, int]:
         o = self.options
         imitates = getattr(self.algorithm, "critics", None) == 0 or (dataset is not None and not dataset.has_rewards)
-        steps = STEPS * (o.env is not None and not imitates) if o.steps is None else o.steps
+        usual_steps = 0 if o.env is None or imitates else max(STEPS, STEPS_PER_ENV * (o.num_envs or 1))
+        steps = usual_steps if o.steps is None else o.steps
         updates = PRETRAIN_UPDATES * (dataset is not None) if o.pretrain_updates is None else o.pretrain_updates
         if steps and o.env is None:
             raise SettingError("--steps needs an environment. Name one, or leave --steps out to only pretrain.")

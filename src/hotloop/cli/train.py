@@ -49,7 +49,7 @@ class Train(Options, Generic[Settings]):
 
     def run(self, typed: set[str]) -> int:
         recipe = Recipe.in_its_folder(self.wanted(typed))
-        ranks, policies = join_ranks(resolve_device(recipe.options.device).type), dict[int, Policy]()
+        ranks, policies = join_ranks(resolve_device(recipe.options.device)), dict[int, Policy]()
         with _run_dir(recipe, ranks) as folder:
             recipe = replace(recipe, options=replace(recipe.options, run_dir=folder))
             for run in recipe.for_each_seed():

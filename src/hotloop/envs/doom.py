@@ -57,6 +57,8 @@ class Doom(HostEnv):
         device: DeviceLike = "auto",
     ) -> None:
         require_count(1, num_envs=num_envs, frame_skip=frame_skip)
+        if sys.platform == "win32":
+            raise EnvError("Doom's engines need Unix sockets and process groups, which Windows lacks. Use WSL 2.")
         try:
             import vizdoom
 

@@ -16,6 +16,7 @@ from hotloop.module import Module
 from hotloop.nets.mlp import MLP
 from hotloop.runtime.precision import reduced_precision
 from hotloop.runtime.settings import require_count, require_widths
+from hotloop.runtime.shortcuts import takes_shortcuts
 
 Time: TypeAlias = Tensor | float  # one for all rows, or [rows, 1]
 Flow: TypeAlias = Callable[[Any, Tensor, Any, Any], Tensor]
@@ -26,7 +27,7 @@ _MANY_VALUES = 2**14
 
 def gelu(x: Tensor) -> Tensor:
     """The tanh form. On a CPU a sigmoid gives the same values in half the time, if no gradient is needed."""
-    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32 or x.numel() < _MANY_VALUES:
+    if x.requires_grad or x.dtype != torch.float32 or x.numel() < _MANY_VALUES or not takes_shortcuts(x.device):
         return functional.gelu(x, approximate="tanh")
     return torch.addcmul(x.new_full((), _SLOPE), x, x, value=0.044715 * _SLOPE).mul_(x).sigmoid_().mul_(x)
 

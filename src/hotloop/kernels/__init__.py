@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 
 import torch
 
@@ -9,6 +10,7 @@ from hotloop.errors import warn
 from hotloop.kernels import reference
 from hotloop.kernels.layout import Kernels
 from hotloop.kernels.selfcheck import disagreement
+from hotloop.runtime.devices import NO_TRITON_ON_WINDOWS
 
 _NAMES = {"cuda": "Triton", "cpu": "Numba", "reference": "plain torch"}
 
@@ -26,9 +28,11 @@ def kernels_for(device: torch.device) -> Kernels:
         problem = f"their {wrong} differ from the reference's"
     except Exception as error:  # a missing package, compiler or driver feature: each has its own error type
         problem = f"{type(error).__name__}: {error}"
+    lacks_triton = device.type == "cuda" and sys.platform == "win32"
+    remedy = NO_TRITON_ON_WINDOWS if lacks_triton else "`hotloop doctor` shows the versions in use."
     warn(
         f"The {_NAMES[device.type]} kernels cannot be used on {device} ({problem}). The replay runs on "
-        "plain torch instead, with the same results but slower. `hotloop doctor` shows the versions in use."
+        f"plain torch instead, with the same results but slower. {remedy}"
     )
     return reference
 

@@ -23,7 +23,8 @@ from hotloop.kernels.layout import (
     Overwritten,
     SumTree,
 )
-from hotloop.runtime.guard import opaque, opaque_unless_fused
+from hotloop.runtime.guard import being_compiled, opaque
+from hotloop.runtime.shortcuts import shortcut_of, takes_shortcuts
 from hotloop.trees import Tree, tree_map
 
 Array: TypeAlias = np.ndarray
@@ -68,8 +69,12 @@ def _append_into(lanes: Lanes, tree: SumTree, rows: tuple[Tensor, ...], bad: Ten
         bad.add_(skipped)
 
 
-@opaque_unless_fused(_append_when_compiled)
 def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
+    return (_append_when_compiled if being_compiled() else _append_when_eager)(lanes, tree, ending, stack, bad)
+
+
+@opaque
+def _append_when_eager(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
     reward, terminated, truncated, valid = map(Tensor.numpy, ending)
     slots = np.empty((1 + stack, len(reward)), np.int64)
     if skipped := _append(_members(lanes), _members(tree), reward, terminated, truncated, valid, slots):
@@ -77,13 +82,18 @@ def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor)
     return from_numpy(slots[0]), from_numpy(slots[1])
 
 
-@opaque_unless_fused(reference.look_ahead)
 def look_ahead(lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+    fuses = being_compiled() and takes_shortcuts(indices.device)  # fused, the reference saves a call
+    return (reference.look_ahead if fuses else _look_ahead_kernel)(lanes, indices, n_step, gamma)
+
+
+@opaque
+def _look_ahead_kernel(lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
     returns, discounts, ends = _look_ahead(_members(lanes), indices.numpy(), n_step, gamma)
     return from_numpy(returns), from_numpy(discounts), from_numpy(ends)
 
 
-@opaque_unless_fused(reference.take)
+@shortcut_of(reference.take)
 def take(fields: Tree, slots: Tensor | None) -> Tree:
     rows = None if slots is None else slots.numpy()
 
@@ -96,7 +106,7 @@ def take(fields: Tree, slots: Tensor | None) -> Tree:
     return tree_map(taken, fields)
 
 
-@opaque_unless_fused(reference.put)
+@shortcut_of(reference.put)
 def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
     where = slots.numpy()
 

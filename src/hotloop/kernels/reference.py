@@ -98,7 +98,7 @@ def take(fields: Tree, slots: Tensor | None) -> Tree:
 
 
 def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
-    tree_map(lambda field, new: field.index_copy_(0, slots, new), fields, rows)
+    tree_map(lambda field, new: field.index_copy_(0, slots, new.to(field.dtype)), fields, rows)
 
 
 def _levels(tree: SumTree) -> list[Tensor]:

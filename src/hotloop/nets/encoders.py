@@ -11,6 +11,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from hotloop.errors import SettingError
+from hotloop.module import Module
 from hotloop.nets.convnet import FEATURES, ConvEncoder, scale_pixels
 from hotloop.runtime.precision import reduced_precision
 from hotloop.spaces.structure import Leaf, category_counts, example_of, is_image, space_tree, tree_space
@@ -23,7 +24,7 @@ def has_image(space: gym.Space) -> bool:
     return any(is_image(leaf) for leaf in tree_leaves(space_tree(space)))
 
 
-class Encoder(nn.Module):
+class Encoder(Module):
     """Gives [batch, `features`]. Vectors pass, categories become one-hot, and images meet the ConvNet.
 
     `custom` replaces all of that. It is called with the space, and its module with the observation, in
@@ -43,7 +44,8 @@ class Encoder(nn.Module):
             module = custom(tree_space(tree_map(_as_floats, self.spaces))) if is_factory else None
             if not isinstance(module, nn.Module):
                 raise SettingError("encoder must be a function from the observation space to a torch.nn.Module.")
-            self.parts = nn.ModuleList([module.eval()])
+            self.parts = nn.ModuleList([module])
+            self.eval()
             self.features = self._measure(space)
         self._is_plain_vector = custom is None and isinstance(space, Box) and len(space.shape) == 1
 

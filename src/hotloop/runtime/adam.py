@@ -3,15 +3,14 @@
 import math
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hotloop.errors import DeviceError, NonFiniteError, SettingError
 from hotloop.runtime.faults import Fault
-from hotloop.runtime.guard import being_compiled, opaque
 from hotloop.runtime.ranks import current_ranks
 from hotloop.runtime.settings import given, require_number, require_positive
+from hotloop.runtime.shortcuts import takes_shortcuts
 from hotloop.runtime.state import Resident
 
 # The fused CUDA kernel gives each 65,536 values of a tensor one block, and takes 36 tensors in a launch.
@@ -69,7 +68,8 @@ class Adam(Resident):
             "Look for NaN observations or huge rewards, or lower lr.",
             weights.device,
         )
-        rounds = -(-len(weights) // ((_CUDA_PIECES if weights.is_cuda else 1) * _ALIGNMENT))
+        pieces = 1 if takes_shortcuts(weights.device) else _CUDA_PIECES
+        rounds = math.ceil(len(weights) / (pieces * _ALIGNMENT))
         flats = (weights, self._gradient, self.mean, self.square)
         self._pieces = [list(flat.split(rounds * _ALIGNMENT)) for flat in flats]
 
@@ -100,9 +100,12 @@ class Adam(Resident):
                 "The parameters were moved, or given to another optimiser, after this Adam was built. Build it last."
             )
         flat = self.ranks.mean_(self._flatten(gradients, out=self._gradient))
-        norm = torch.linalg.vector_norm(flat) if flat.is_cuda else flat.dot(flat).sqrt_()  # each the faster there
-        judge = _judge_on_host if flat.is_cpu and not being_compiled() else _judge_on_device
-        failed, divisor = judge(norm, self.max_grad_norm, self.steps, self.skipped.count)
+        norm = flat.dot(flat).sqrt_() if takes_shortcuts(flat.device) else torch.linalg.vector_norm(flat)
+        is_finite = norm < math.inf  # False for NaN too, in one launch
+        failed = ~is_finite
+        self.steps.add_(is_finite)
+        self.skipped.count.add_(failed)
+        divisor = None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp_(min=1.0)
         weights, gradient, mean, square = self._pieces
         torch._fused_adam_(
             weights,
@@ -119,30 +122,9 @@ class Adam(Resident):
             amsgrad=False,
             maximize=False,
             grad_scale=divisor,
-            found_inf=failed,
+            found_inf=failed.float(),
         )
         return norm
-
-
-def _judge_on_device(norm: Tensor, limit: float | None, steps: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Count the step as taken or skipped. Gives 1 if it must be skipped, and what to divide the gradient by."""
-    failed = (norm - norm).nan_to_num_(1.0)
-    steps.add_(norm < math.inf)
-    skipped.add_(failed.bool())
-    return failed, None if limit is None else (norm / limit).clamp_(min=1.0)
-
-
-@opaque
-def _judge_on_host(norm: Tensor, limit: float | None, steps: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The same where reading a tensor is free, and each operation on one is not."""
-    size = norm.item()
-    failed = not math.isfinite(size)
-    (skipped if failed else steps).numpy()[()] += 1
-    return _scalar(failed), None if limit is None else _scalar(max(1.0, size / limit))
-
-
-def _scalar(value: float) -> Tensor:
-    return torch.from_numpy(np.array(value, np.float32))
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

@@ -4,8 +4,12 @@ Like a CUDA graph, the result repeats one recorded call on the same memory. So w
 be compiled, from the same source, and there are no guards to evaluate on each call.
 """
 
+import importlib.util
 import operator
+import sys
+import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,9 +17,14 @@ from torch import Tensor, fx
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.exc import InvalidCxxCompiler
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hotloop.errors import CompileError
-from hotloop.runtime.guard import aten, opaque
+from hotloop.runtime import heartbeat
+from hotloop.runtime.devices import NO_TRITON_ON_WINDOWS
+from hotloop.runtime.guard import active_guard, opaque
+from hotloop.runtime.rules import aten
+from hotloop.runtime.shortcuts import takes_shortcuts
 from hotloop.runtime.tape import Operation, Recorder, refill, storage, storages, stretches
 from hotloop.trees import Tree, tree_map
 
@@ -25,6 +34,9 @@ _INDUCTOR = {"size_asserts": False, "alignment_asserts": False, "cpp.use_decompo
 
 
 def require_compiler(device: torch.device) -> None:
+    if device.type == "cuda" and importlib.util.find_spec("triton") is None:
+        remedy = NO_TRITON_ON_WINDOWS if sys.platform == "win32" else "Install the triton that your torch asks for."
+        raise CompileError(f"compile=True needs Triton on CUDA. {remedy} Or train with compile=False.")
     try:
         if device.type == "cpu":
             get_cpp_compiler()
@@ -39,31 +51,47 @@ class Compiled:
     """The first call runs as it is, the second is recorded and compiled, and later ones run the result.
 
     Each overwrites the results of the last. With `fixed_inputs` the caller passes the same tensors every time.
+    Every call runs inside `flags()`, since the recorded operations read torch's flags, such as TF32, when they
+    launch. The compiler runs outside it, since it fails on a TF32 flag that was set in the newer way.
     """
 
-    def __init__(self, fn: Callable[..., Tree], fixed_inputs: bool = False) -> None:
-        self.fn, self.fixed_inputs = fn, fixed_inputs
+    def __init__(
+        self,
+        fn: Callable[..., Tree],
+        fixed_inputs: bool = False,
+        flags: Callable[[], AbstractContextManager[None]] = nullcontext,
+        deterministic: bool = False,
+    ) -> None:
+        self.fn, self.fixed_inputs, self.flags = fn, fixed_inputs, flags
+        self.options = _INDUCTOR | {"deterministic": deterministic}
         self.__qualname__ = getattr(fn, "__qualname__", repr(fn))
         self._next: Callable[..., Tree] = self._first
+        self._tracer = _Tracer(self.__qualname__, detect_waits=True)
 
     def __call__(self, *args: Tree) -> Tree:
-        return self._next(*args)
+        outputs = self._next(*args)
+        if (guard := active_guard()) is not None:
+            guard.include(self._tracer)  # a graph must know the device and the generators, and cannot see in
+        return outputs
 
     def _first(self, *args: Tree) -> Tree:
-        outputs = self.fn(*args)
+        with self.flags():
+            outputs = self.fn(*args)
         self._next = opaque(self._compile)
         return outputs
 
     def _compile(self, *args: Tree) -> Tree:
         inputs = args if self.fixed_inputs else tree_map(torch.clone, args)
-        recorder = _Tracer(self.__qualname__)
-        with torch._C._EnableTorchFunction(), recorder.watching():
+        # Attention's fused kernels keep their seeds on the CPU until they are captured, which a tape cannot follow.
+        with self.flags(), sdpa_kernel(SDPBackend.MATH), torch._C._EnableTorchFunction(), self._tracer.watching():
             outputs = self.fn(*inputs)
-        program = self._program(recorder.tape, storages(outputs))
-        copies_inputs = bool(args) and not self.fixed_inputs
+        tape, self._tracer.tape = self._tracer.tape, []  # the tape keeps every intermediate tensor alive
+        with heartbeat.resting():
+            program = self._program(tape, storages(outputs))
+        copies_inputs, flags = bool(args) and not self.fixed_inputs, self.flags
 
         def launch(*args: Tree) -> Tree:
-            with torch._C._InferenceMode(True):
+            with torch._C._InferenceMode(True), flags():
                 if copies_inputs:
                     tree_map(refill, inputs, args)
                 for part in program:
@@ -106,8 +134,13 @@ class Compiled:
             return inner
 
         try:
-            with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
-                wrapped: Any = compile_fx(graph, inputs, compile_inner, _INDUCTOR)
+            with (
+                torch.no_grad(),
+                torch._functorch.config.patch(enable_autograd_cache=False),
+                warnings.catch_warnings(),
+            ):
+                warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # `precision` decides that
+                wrapped: Any = compile_fx(graph, inputs, compile_inner, self.options)
         except Exception as error:  # the compiler has error types without number
             raise CompileError(
                 f"{self.__qualname__} cannot be compiled. Use compile=False. The cause: {error}"
@@ -168,7 +201,8 @@ def _is_small_product(operation: Operation) -> bool:
     function, args, kwargs, result = operation
     if function not in (aten.mm.default, aten.addmm.default) or kwargs:
         return False
-    return result.is_cpu and result.dtype == torch.float32 and result.numel() * len(args[-1]) <= _SMALL_PRODUCT
+    is_small = result.dtype == torch.float32 and result.numel() * len(args[-1]) <= _SMALL_PRODUCT
+    return is_small and takes_shortcuts(result.device)
 
 
 def _product_as_a_sum(*operands: Tensor) -> Tensor:

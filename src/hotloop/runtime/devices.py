@@ -10,6 +10,8 @@ from hotloop.errors import DeviceError
 
 DeviceLike: TypeAlias = str | torch.device
 
+NO_TRITON_ON_WINDOWS = "Torch's builds for Windows have no Triton: run hotloop under WSL 2, where they do."
+
 
 def resolve_device(device: DeviceLike = "auto") -> torch.device:
     """`"auto"` prefers CUDA. Any other device must be present. Under `torchrun`, each rank takes its own GPU."""
@@ -21,10 +23,16 @@ def resolve_device(device: DeviceLike = "auto") -> torch.device:
         raise DeviceError(f"{device!r} is not a device. Use 'auto', 'cpu', 'cuda' or 'cuda:1'.") from None
     if chosen.type in ("cpu", "meta"):
         return torch.device(chosen.type)
-    if chosen.index is None and "LOCAL_RANK" in os.environ:
-        chosen = torch.device(chosen.type, int(os.environ["LOCAL_RANK"]))
+    if chosen.type == "mps":
+        raise DeviceError(
+            "Apple's MPS is not supported: it has no float64, which the replay and the normalisers need. "
+            "Use device 'cpu'."
+        )
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if accelerator and accelerator.type == chosen.type else 0
+    if chosen.index is None and count and "LOCAL_RANK" in os.environ:
+        # A scheduler may show each rank only its own GPU, which is then number 0 for all of them.
+        chosen = torch.device(chosen.type, int(os.environ["LOCAL_RANK"]) % count)
     if (chosen.index or 0) >= count:
         raise DeviceError(
             f"Device '{chosen}' is absent: torch {torch.__version__} sees {count} of type {chosen.type}. "

@@ -1,19 +1,19 @@
 """Turning a function over device tensors into one CUDA graph launch."""
 
 import functools
-import gc
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from hotloop.errors import CaptureError, HotloopError
-from hotloop.runtime.guard import Guard, guarded, inside_graph
-from hotloop.trees import Tree, tree_copy, tree_items, tree_map
+from hotloop.runtime.cuda_graphs import CudaGraph, on_capture_stream
+from hotloop.runtime.guard import Guard, generator_id, guarded
+from hotloop.trees import Tree, tree_copy, tree_items, tree_leaves, tree_map
 
 WARM_UP_CALLS = 3
+CALLS_PER_GRAPH = 16  # in `repeat`; a longer graph takes longer to capture, and is hardly quicker
 
 
 def capture(fn: Callable[..., Tree], generators: Iterable[torch.Generator] = ()) -> Callable[..., Tree]:
@@ -26,11 +26,20 @@ def capture(fn: Callable[..., Tree], generators: Iterable[torch.Generator] = ())
     return Captured(fn, generators)
 
 
+class Graph(Protocol):
+    outputs: Tree  # the tensors that each replay writes
+
+    def replay(self) -> None: ...
+
+    def reset(self) -> None: ...
+
+
 class Captured:
     """See `capture`.
 
     Two copies can be waived. With `fixed_inputs` the caller passes the same tensors every time.
     With `borrow_outputs` the caller accepts that the next call overwrites the results.
+    `device` is where the first warm-up runs. From then on it is the device that `fn` was seen to use.
     """
 
     guard_type = Guard
@@ -41,15 +50,16 @@ class Captured:
         fn: Callable[..., Tree],
         generators: Iterable[torch.Generator] = (),
         *,
+        device: torch.device | None = None,
         fixed_inputs: bool = False,
         borrow_outputs: bool = False,
     ) -> None:
-        self.fn, self.generators = fn, list(generators)
+        self.fn, self.generators = fn, {generator_id(generator): generator for generator in generators}
         self.name = getattr(fn, "__qualname__", repr(fn))
-        self.fixed_inputs, self.borrow_outputs = fixed_inputs, borrow_outputs
-        self.device = torch.device("cpu")
+        self.device, self.fixed_inputs, self.borrow_outputs = device, fixed_inputs, borrow_outputs
         self.parameters: set[Tensor] = set()
         self.warm_calls = 0
+        self.graphs: dict[int, Graph] = {}  # by how many calls of `fn` each one holds
         self._launch: Callable[..., Tree] | None = None
 
     def __call__(self, *args: Tree) -> Tree:
@@ -59,7 +69,34 @@ class Captured:
             return self._launch(*args)
         if self.warm_calls < WARM_UP_CALLS:
             return self._warm_up(args)
-        return self._capture(args) if self.device.type in self.recorded_on else self._run_as_it_is(args)
+        return self._capture(args) if self._is_recorded() else self._run_as_it_is(args)
+
+    def repeat(self, times: int) -> None:
+        """Call a function that has no arguments `times` times. Once it is warm, each launch holds several calls."""
+        size = min(times, CALLS_PER_GRAPH)
+        while times:
+            if size == 1 or times < size or self.warm_calls < WARM_UP_CALLS or not self._is_recorded():
+                self()
+                times -= 1
+                continue
+            if size in self.graphs:
+                self.graphs[size].replay()
+            else:
+                self.graphs[size] = self._record(lambda: [self.fn() for _ in range(size)])
+            times -= size
+
+    @property
+    def runs_uncaptured(self) -> bool:
+        return self._launch is not None and not self.graphs
+
+    def release(self) -> None:
+        """Free the graphs. Another call would capture them again."""
+        for graph in self.graphs.values():
+            graph.reset()
+        self.graphs, self._launch = {}, None
+
+    def _is_recorded(self) -> bool:
+        return self.device is not None and self.device.type in self.recorded_on
 
     def _run_as_it_is(self, args: tuple[Tree, ...]) -> Tree:
         self._launch = self.fn if self.borrow_outputs else lambda *args: _copies(self.fn(*args))
@@ -72,12 +109,18 @@ class Captured:
                     f"Argument {path} of {self.name} is a {type(leaf).__name__}, which a graph would freeze. "
                     "Pass a tensor on the device."
                 )
-        guard = self.guard_type(self.name)
-        # Libraries set themselves up per stream, so rehearse on the stream that will capture.
-        with _on_capture_stream() if torch.cuda.is_initialized() else nullcontext(), guard.watching():
+        expected = self.device or next((leaf.device for leaf in tree_leaves(args)), torch.device("cpu"))
+        # A library may wait for the device once, while it sets itself up.
+        guard = self.guard_type(self.name, detect_waits=self.warm_calls > 0)
+        with on_capture_stream(expected), guard.watching():
             outputs = self.fn(*args)
-        self.device = next(iter(guard.devices), self.device)
-        self.generators += guard.generators
+        if guard.ran_kernel and not guard.devices:
+            raise CaptureError(
+                f"{self.name} cannot be captured: nothing shows which device it works on. "
+                "Pass its kernels their tensors as arguments, or run it uncaptured (capture=False)."
+            )
+        self.device = next(iter(guard.devices), expected)
+        self.generators |= guard.generators
         self.parameters |= guard.parameters
         self.warm_calls += 1
         return outputs if self.borrow_outputs else _copies(outputs)
@@ -85,8 +128,7 @@ class Captured:
     def _capture(self, args: tuple[Tree, ...]) -> Tree:
         inputs = args if self.fixed_inputs else _copies(args)
         layout = _layout(inputs)
-        _forget_gradient_streams(self.parameters)
-        replay, outputs = self._record(inputs)
+        graph = self.graphs[1] = self._record(functools.partial(self.fn, *inputs))
 
         def launch(*args: Tree) -> Tree:
             if inputs and not self.fixed_inputs:
@@ -95,29 +137,20 @@ class Captured:
                         f"{self.name} was captured for arguments {layout}, not {_layout(args)}. "
                         "Keep shapes and dtypes fixed, or capture it once for each."
                     )
-                with torch.no_grad():
+                with torch.inference_mode():  # the capture may have made its inputs in this mode
                     tree_copy(inputs, args)
-            replay()
-            return outputs if self.borrow_outputs else _copies(outputs)
+            graph.replay()
+            return graph.outputs if self.borrow_outputs else _copies(graph.outputs)
 
         self._launch = launch
-        return outputs if self.borrow_outputs else _copies(outputs)
+        return graph.outputs if self.borrow_outputs else _copies(graph.outputs)
 
-    def _record(self, inputs: tuple[Tree, ...]) -> tuple[Callable[[], None], Tree]:
-        """Do the work once, and return a way to repeat it, with the tensors that it writes."""
-        graph = torch.cuda.CUDAGraph()
-        for generator in dict.fromkeys(self.generators):
-            if generator.device.type == "cuda":
-                graph.register_generator_state(generator)
+    def _record(self, work: Callable[[], Tree]) -> Graph:
+        """Do the work once, and return a way to repeat it."""
+        assert self.device is not None
         try:
-            with (
-                _collector_paused(),
-                _own_workspaces(),
-                torch.cuda.device(self.device),
-                torch.cuda.graph(graph, stream=_stream(self.device.index, 0), capture_error_mode="thread_local"),
-                Guard(self.name).watching(),
-            ):
-                outputs = self.fn(*inputs)
+            watched = functools.partial(self._watch, Guard(self.name), work)
+            graph = CudaGraph(watched, self.device, self.generators.values(), self.parameters)
         except HotloopError:
             raise
         except RuntimeError as error:
@@ -126,39 +159,18 @@ class Captured:
                 f"Run it uncaptured (capture=False). The cause: {error}"
             ) from error
         graph.replay()
-        return graph.replay, outputs
+        return graph
 
-
-def concurrently(device: torch.device, *branches: Callable[[], Any]) -> list[Any]:
-    """The results of independent functions. In a CUDA graph they become parallel branches.
-
-    A small network fills a fraction of a GPU, so several take hardly longer than one. Only the first
-    branch may record gradients.
-    """
-    if device.type != "cuda" or not inside_graph():
-        return [branch() for branch in branches]
-    main = torch.cuda.current_stream(device)
-    sides = [_stream(device.index, number) for number in range(1, len(branches))]
-    results = []
-    for side, branch in zip(sides, branches[1:], strict=True):
-        side.wait_stream(main)
-        with torch.cuda.stream(side):
-            results.append(branch())
-    results.insert(0, branches[0]())
-    for side in sides:
-        main.wait_stream(side)
-    return results
-
-
-def _forget_gradient_streams(parameters: Iterable[Tensor]) -> None:
-    """Anything as innocent as a kept `weight.clone()` ties that weight's gradient to the stream it was made on,
-    which breaks a capture. Torch drops the tie when a parameter's dtype changes, if only for a moment.
-    """
-    for parameter in parameters:
-        if parameter.requires_grad:
-            data = parameter.data
-            parameter.data = data.new_empty(0, dtype=torch.half if data.dtype == torch.double else torch.double)
-            parameter.data = data
+    def _watch(self, guard: Guard, work: Callable[[], Tree]) -> Tree:
+        """Run the call that is being recorded."""
+        with guard.watching():
+            outputs = work()
+        if guard.generators.keys() - self.generators.keys():
+            raise CaptureError(
+                f"{self.name} cannot be captured: it draws from a generator that its first calls did not use. "
+                "Make the generator once, outside the function, or run it uncaptured (capture=False)."
+            )
+        return outputs
 
 
 def _copies(tree: Tree) -> Tree:
@@ -167,45 +179,3 @@ def _copies(tree: Tree) -> Tree:
 
 def _layout(tree: Tree) -> Tree:
     return tree_map(lambda x: (tuple(x.shape), x.dtype) if isinstance(x, Tensor) else type(x), tree)
-
-
-@functools.cache
-def _stream(device_index: int, number: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device_index)
-
-
-@contextmanager
-def _on_capture_stream() -> Iterator[None]:
-    main, side = torch.cuda.current_stream(), _stream(torch.cuda.current_device(), 0)
-    side.wait_stream(main)
-    try:
-        with torch.cuda.stream(side):
-            yield
-    finally:
-        main.wait_stream(side)
-
-
-@contextmanager
-def _own_workspaces() -> Iterator[None]:
-    """Make cuBLAS take its workspaces from the new graph's memory pool, and from no other graph's.
-
-    Torch frees a stream's workspace when any graph captured on that stream dies, though others may still use it.
-    """
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Freeing another graph in the middle of a capture would break it."""
-    was_enabled = gc.isenabled()
-    gc.collect()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

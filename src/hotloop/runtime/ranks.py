@@ -4,10 +4,14 @@ import atexit
 import functools
 import json
 import os
+import signal
+import socket
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -15,11 +19,15 @@ import torch
 from torch import Tensor, distributed
 
 from hotloop.errors import RankError
-from hotloop.runtime import neighbours
+from hotloop.runtime import heartbeat, neighbours
+from hotloop.runtime.cuda_graphs import reset_all_graphs
 from hotloop.runtime.guard import opaque
 from hotloop.trees import tree_items
 
 TIMEOUT_SECONDS = 300  # how long a rank waits for another that is alive but silent
+GRACE_SECONDS = 5  # for an orderly exit after that, before the process is ended
+
+_RESUME = "The last checkpoint is whole: resume from it."
 
 
 @dataclass(frozen=True)
@@ -31,9 +39,25 @@ class Ranks:
     device_group: Any = None
     host_group: Any = None
     nearby: neighbours.Neighbours | None = None
+    # Once a rank is lost, a collective may hold this one's device for ever, so nothing may wait for the device.
+    lost: threading.Event = field(default_factory=threading.Event)
 
     def __deepcopy__(self, memo: Any) -> "Ranks":
         return self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Ranks, ()  # a network that is sent to another process works alone there
+
+    def watched(self) -> AbstractContextManager[None]:
+        """Within this, a rank that stops beating is ended, whether it hangs or waits for one that does."""
+        if self.count == 1:
+            return nullcontext()
+        seconds = _timeout_seconds()
+        message = (
+            f"RankError on rank {self.index}: training has made no progress for {seconds:g} seconds, so this rank or "
+            f"another has hung. {_RESUME} If one step can take that long, raise HOTLOOP_RANK_TIMEOUT."
+        )
+        return heartbeat.watched(seconds + GRACE_SECONDS, message)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Add up a contiguous tensor in place. This can be captured."""
@@ -74,8 +98,17 @@ class Ranks:
         text = json.dumps(value, default=lambda number: number.item()).encode()
         own = torch.frombuffer(bytearray(text.ljust(self.largest(len(text)))), dtype=torch.uint8)
         texts = [torch.empty_like(own) for _ in range(self.count)]
-        _talk(distributed.all_gather, texts, own, self.host_group)
+        self.talk(distributed.all_gather, texts, own, self.host_group)
         return [json.loads(text.numpy().tobytes()) for text in texts]
+
+    def talk(self, collective: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return collective(*args)
+        except (RuntimeError, OSError) as error:
+            self.lost.set()
+            raise RankError(
+                f"Another rank has died or stopped answering, so this one stops too. {_RESUME} The cause: {error}"
+            ) from error
 
 
 ALONE = Ranks()
@@ -101,37 +134,72 @@ def is_other_rank() -> bool:
 
 
 @functools.cache
-def join_ranks(device_type: str) -> Ranks:
+def join_ranks(device: torch.device) -> Ranks:
     """Meet the other processes, if `torchrun` started any: over NCCL for CUDA, and Gloo for the host."""
     if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return ALONE
-    timeout = timedelta(seconds=float(os.environ.get("HOTLOOP_RANK_TIMEOUT", TIMEOUT_SECONDS)))
-    if not distributed.is_initialized():
-        _talk(functools.partial(distributed.init_process_group, "gloo", timeout=timeout))
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    timeout, on_cuda = timedelta(seconds=_timeout_seconds()), device.type == "cuda"
+    if on_cuda:
+        _require_nccl()
+        torch.cuda.set_device(device)  # NCCL, pinned memory and torch.cuda.synchronize() use the current device
+    owns_group = not distributed.is_initialized()
+    if owns_group:
+        Ranks().talk(functools.partial(distributed.init_process_group, "gloo", timeout=timeout))
     host = distributed.new_group(backend="gloo", timeout=timeout)
-    device = distributed.new_group(backend="nccl", timeout=timeout) if device_type == "cuda" else host
-    ranks = Ranks(distributed.get_rank(), distributed.get_world_size(), device, host)
+    ranks = Ranks(distributed.get_rank(), distributed.get_world_size(), host, host)
+    atexit.register(_leave, ranks, owns_group, on_cuda)
+    if on_cuda:
+        _require_own_gpus(ranks, device)
+        ranks = replace(ranks, device_group=distributed.new_group(backend="nccl", timeout=timeout))
     if all(ranks.gather(os.environ.get("LOCAL_WORLD_SIZE") == str(ranks.count) and neighbours.can_connect())):
-        nearby = _talk(neighbours.Neighbours, ranks.index, ranks.count, ranks.gather, timeout.total_seconds())
+        nearby = ranks.talk(neighbours.Neighbours, ranks.index, ranks.count, ranks.gather, timeout.total_seconds())
         return replace(ranks, nearby=nearby)
     return ranks
+
+
+def _timeout_seconds() -> float:
+    text = os.environ.get("HOTLOOP_RANK_TIMEOUT", TIMEOUT_SECONDS)
+    try:
+        if 0 < (seconds := float(text)) < 10**9:
+            return seconds
+    except ValueError:
+        pass
+    raise RankError(f"HOTLOOP_RANK_TIMEOUT must be a number of seconds above 0, such as 600, not {text!r}.")
+
+
+def _require_nccl() -> None:
+    if sys.platform == "win32" or not distributed.is_nccl_available():
+        raise RankError(
+            "Ranks on CUDA talk over NCCL, which this build of torch lacks; on Windows, every build does. "
+            "Use Linux or WSL 2, or train on one GPU without torchrun."
+        )
+
+
+def _require_own_gpus(ranks: Ranks, device: torch.device) -> None:
+    gpus = ranks.gather(f"GPU {torch.cuda.get_device_properties(device).uuid} of {socket.gethostname()}")
+    for rank, gpu in enumerate(gpus):
+        if gpus.index(gpu) != rank:
+            raise RankError(
+                f"Ranks {gpus.index(gpu)} and {rank} both have {gpu}, and NCCL needs one for each. "
+                "Start no more ranks than there are GPUs, and use device 'auto' or 'cuda'."
+            )
+
+
+def _leave(ranks: Ranks, owns_group: bool, on_cuda: bool) -> None:
+    if ranks.lost.is_set():
+        if on_cuda:  # torch's own clean-up may yet wait for the device, and by then no Python runs
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(GRACE_SECONDS)
+        return
+    reset_all_graphs()
+    if owns_group and distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 @opaque
 def _all_reduce(tensor: Tensor, ranks: Ranks) -> None:
     if ranks.nearby and tensor.is_cpu and tensor.nbytes <= neighbours.LARGEST_BYTES:
-        _talk(ranks.nearby.sum_, tensor)
+        ranks.talk(ranks.nearby.sum_, tensor)
     else:
         group = ranks.host_group if tensor.is_cpu else ranks.device_group
-        _talk(distributed.all_reduce, tensor, distributed.ReduceOp.SUM, group)
-
-
-def _talk(collective: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return collective(*args)
-    except (RuntimeError, OSError) as error:
-        raise RankError(
-            "Another rank has died or stopped answering, so this one stops too. The last checkpoint is whole: "
-            f"resume from it. The cause: {error}"
-        ) from error
+        ranks.talk(distributed.all_reduce, tensor, distributed.ReduceOp.SUM, group)

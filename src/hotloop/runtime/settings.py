@@ -17,6 +17,20 @@ if TYPE_CHECKING:
 Settings = TypeVar("Settings", bound="DataclassInstance")
 Class = TypeVar("Class", bound=type)
 
+FEW_ENVS = 16  # up to here, no default follows the number of environments
+
+
+class DefaultCount(int):
+    """A setting's default for a few environments. It reads as that number, but shows that none was given."""
+
+
+class DefaultNumber(float):
+    """The same for a setting that need not be whole."""
+
+
+def is_given(value: object) -> bool:
+    return value is not None and not isinstance(value, DefaultCount | DefaultNumber)
+
 
 def unknown_name(name: str, known: Iterable[str], owner: str) -> SettingError:
     nearest = difflib.get_close_matches(name, known := list(known), 1, 0.5)
@@ -92,5 +106,6 @@ def _span(least: float, most: float) -> str:
 
 
 def fill_defaults(settings: Settings, defaults: dict[str, Any]) -> Settings:
-    """A copy of a dataclass in which each None that has an entry in `defaults` is replaced by it."""
-    return replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})
+    """A copy of a dataclass in which each setting that was not given takes its entry in `defaults`, if it has one."""
+    wanted = {name: value for name, value in defaults.items() if not is_given(getattr(settings, name))}
+    return replace(settings, **wanted)

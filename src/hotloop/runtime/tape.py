@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotloop.runtime.guard import Guard, aten
+from hotloop.runtime.guard import Guard
+from hotloop.runtime.rules import aten
 from hotloop.trees import Tree, tree_leaves, tree_map
 
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _FILLS = {aten.rand: Tensor.uniform_, aten.randn: Tensor.normal_}  # the same draws, without a copy
+# Adam's step is one kernel already. A CPU's LSTM keeps what its backward pass needs only if gradients are on.
+_NEVER_FUSED = {aten._fused_adam_, aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward}
 
 
 class Operation(NamedTuple):
@@ -32,7 +35,7 @@ class Operation(NamedTuple):
     def is_fusable(self) -> bool:
         """Kernels are fused already, and draws must come from the very generator that is saved."""
         function = self.function
-        if not isinstance(function, torch._ops.OpOverload) or function.overloadpacket is aten._fused_adam_:
+        if not isinstance(function, torch._ops.OpOverload) or function.overloadpacket in _NEVER_FUSED:
             return False
         return torch.Tag.nondeterministic_seeded not in function.tags
 
@@ -44,15 +47,17 @@ class Operation(NamedTuple):
         function, args, kwargs, result = self
         if fill := _FILLS.get(getattr(function, "overloadpacket", None)):
             return partial(fill, result, generator=kwargs.get("generator"))
-        call = partial(function, *args, **kwargs)
+        call: Callable[[], Tree] = partial(function, *args, **kwargs)
+        if function is aten.mkldnn_rnn_layer.default and result[-1] is not None:
+            call = torch.inference_mode(False)(call)  # which turns gradients on
         if storages(result) <= storages((args, kwargs)):
             return call
         return lambda: tree_map(refill, result, call())
 
 
 class Recorder(Guard):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, *, detect_waits: bool = False) -> None:
+        super().__init__(name, detect_waits=detect_waits)
         self.tape: list[Operation] = []
         self._within_kernel = False
 
@@ -80,24 +85,22 @@ class Stretch:
 
 def stretches(tape: list[Operation]) -> list[Stretch]:
     """A kernel moves past operations that share no memory with it, so that few stretches are needed."""
-    found, in_fused, in_after, blocked = [Stretch()], set[int](), set[int](), False
+    found, in_fused, in_after = [Stretch()], set[int](), set[int]()
     for operation in tape:
         last, memory = found[-1], operation.memory()
         if operation.is_view:
             last.fused.append(operation)
         elif operation.is_fusable:
-            if blocked or memory & in_after:
+            if memory & in_after:
                 found.append(last := Stretch())
-                in_fused, in_after, blocked = set(), set(), False
+                in_fused, in_after = set(), set()
             last.fused.append(operation)
             in_fused |= memory
+        elif last.after or memory & in_fused:
+            last.after.append(operation)
+            in_after |= memory
         else:
-            blocked |= any(map(callable, tree_leaves(operation.args)))  # a function may read anything
-            if blocked or last.after or memory & in_fused:
-                last.after.append(operation)
-                in_after |= memory
-            else:
-                last.before.append(operation)
+            last.before.append(operation)
     return found
 
 

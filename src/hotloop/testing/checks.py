@@ -19,10 +19,11 @@ from hotloop.runtime.graphs import WARM_UP_CALLS, Captured
 from hotloop.runtime.guard import Guard
 from hotloop.runtime.lines import line_that_sets
 from hotloop.runtime.seeds import seeded
+from hotloop.runtime.shortcuts import as_on_a_card
 from hotloop.testing.recorded import Compared, Recorded
 from hotloop.training import Trainer
 from hotloop.training.collector import Collector
-from hotloop.training.engine import Mode
+from hotloop.training.mode import Mode
 from hotloop.training.shards import shard_of
 from hotloop.trees import Tree, tree_items, tree_map
 
@@ -52,12 +53,14 @@ def check_agent(
 ) -> None:
     """Train for `steps` on the CPU under each of `CHECKS`, and raise at the first failure, naming the line.
 
-    `env` is an id or a factory. Choose settings with which every kind of update comes early and often.
+    The CPU takes the branches that a card would. `env` is an id or a factory.
+    Choose settings with which every kind of update comes early and often.
     """
     if not can_rebuild(env):
         raise SettingError("check_agent builds several trainers, so env must be an id or a factory.")
-    for check in CHECKS.values():
-        check(Trial(algorithm, env, steps, dataset))
+    with as_on_a_card():
+        for check in CHECKS.values():
+            check(Trial(algorithm, env, steps, dataset))
 
 
 def check_guard(trial: Trial) -> None:
@@ -65,6 +68,14 @@ def check_guard(trial: Trial) -> None:
     with trial.trainer(Captured) as trainer:
         if trial.run(trainer).updates - trainer.pretrained <= WARM_UP_CALLS + 1:
             raise SettingError(f"{trial.steps} steps gave {trainer.updates} updates, too few to check. Raise steps.")
+        now: Any = trainer.engine.collector
+        act, generator = trainer.agent.controller.act, now.rng.generator
+
+        @torch.no_grad()
+        def act_greedily() -> None:  # as a policy does, which is captured too
+            act(now.obs, now.carry, now.first, generator, False, now.legal)
+
+        Captured(act_greedily)()
 
 
 def check_host_state(trial: Trial) -> None:
@@ -95,9 +106,12 @@ def check_meta(trial: Trial) -> None:
     task, start = trainer.policy.task, still.reset(0)
     offline = None if trial.dataset is None else shard_of(trial.dataset, task, trainer.ranks)
     with seeded(0):
-        agent = trial.algorithm.build(task.spec(), Run(meta, still.num_envs, 0, offline)).eval()
+        agent = trainer.algorithm.build(task.spec(), Run(meta, still.num_envs, 0, offline)).eval()
     agent.anneal(Clock(0, 0, steps))
-    Collector(still, agent, task, start, 0, meta, Mode(_OnMeta)).step()
+    collector = Collector(still, agent, task, start, 0, meta, Mode(meta, _OnMeta))
+    collector.step()
+    if agent.controller.plan_steps > 1:
+        collector.captured_follow()
     due = [agent.due(Clock(now, now + still.num_envs, steps)) for now in range(0, steps, still.num_envs)]
     due += [agent.due_offline(Clock(now, now + 1, _OFFLINE_UPDATES)) for now in range(_OFFLINE_UPDATES) if offline]
     for work in dict.fromkeys(work for each in due for work in each):

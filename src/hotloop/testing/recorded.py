@@ -10,30 +10,40 @@ from hotloop.errors import CaptureError
 from hotloop.runtime.graphs import WARM_UP_CALLS, Captured
 from hotloop.runtime.guard import Guard, guarded
 from hotloop.runtime.lines import current_line
-from hotloop.runtime.tape import Recorder
+from hotloop.runtime.tape import Operation, Recorder
 from hotloop.trees import Tree, tree_leaves
 
 
 class Recorded(Captured):
+    """It shares all of `Captured` but the recording itself, so it misses and refuses what a real capture would."""
+
     recorded_on = ("cpu",)
 
-    def _record(self, inputs: tuple[Tree, ...]) -> tuple[Callable[[], None], Tree]:
+    def _record(self, work: Callable[[], Tree]) -> "Replay":
         recorder = Recorder(self.name)
-        with recorder.watching():
-            outputs = self.fn(*inputs)
-        launches = [operation.repeater() for operation in recorder.tape if not operation.is_view]
+        outputs = self._watch(recorder, work)
+        return Replay(recorder.tape, outputs)
 
-        @torch.inference_mode()
-        def replay() -> None:
-            for launch in launches:
-                launch()
 
-        return replay, outputs
+class Replay:
+    def __init__(self, tape: list[Operation], outputs: Tree) -> None:
+        self.outputs = outputs
+        self.operations = [operation for operation in tape if not operation.is_view]
+        self._launches = [operation.repeater() for operation in self.operations]
+
+    @torch.inference_mode()
+    def replay(self) -> None:
+        for launch in self._launches:
+            launch()
+
+    def reset(self) -> None:
+        self._launches = []
 
 
 class Compared(Captured):
     """Runs eagerly, and names the first line whose operations change from one call to the next."""
 
+    recorded_on = ()
     _last: list[tuple[str, str]] | None = None
 
     def __call__(self, *args: Tree) -> Tree:

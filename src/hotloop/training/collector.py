@@ -1,12 +1,12 @@
 """One step of every environment: act, step, observe. Acting and observing are each one graph.
 
-With an environment that can be captured too, the whole step is one graph, and so is a whole round of steps.
+With an environment that can be captured too, the whole step is one graph, and several steps can be one launch.
 """
 
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,14 +16,14 @@ from hotloop.envs import Outcome, TensorEnv
 from hotloop.envs.host import HostEnv
 from hotloop.errors import EnvError
 from hotloop.runtime import Fault, Rng
+from hotloop.runtime.graphs import Captured
+from hotloop.runtime.host_flag import HostFlag
 from hotloop.runtime.state import Buffers, Resident
 from hotloop.spaces.structure import category_counts
 from hotloop.training.episodes import EpisodeTally
+from hotloop.training.mode import Mode
 from hotloop.training.records import Task
 from hotloop.trees import Tree, tree_copy, tree_map
-
-if TYPE_CHECKING:
-    from hotloop.training.engine import Mode
 
 
 class Collector(Resident):
@@ -37,11 +37,14 @@ class Collector(Resident):
         start: tuple[Tree, Tensor | None],
         seed: int,
         device: torch.device,
-        mode: "Mode",
+        mode: Mode,
     ) -> None:
         super().__init__()
         self.env = env
-        self._act, self._remember, self._interrupt = agent.controller.act, agent.observe, agent.interrupt
+        # Methods, since the modules themselves would become part of this one's state.
+        controller = agent.controller
+        self._act, self._needs_plan, self._follow_plan = controller.act, controller.needs_plan, controller.follow_plan
+        self._remember, self._interrupt = agent.observe, agent.interrupt
         self.observations, self.actions = task.codecs(device)
         self.rng = Rng(seed, device)
         # NumPy counts episodes sooner than eager torch, but a fused step counts them for nothing.
@@ -49,7 +52,7 @@ class Collector(Resident):
         self.tally = EpisodeTally(env.num_envs, device if self._host is None else None)
         self.obs, self.legal = tree_map(torch.clone, (self.observations.encode(start[0]), start[1]))
         self.first = torch.ones(env.num_envs, dtype=torch.bool, device=device)
-        self.carry = agent.controller.initial_carry(env.num_envs)
+        self.carry = controller.initial_carry(env.num_envs)
         self.now = Buffers({"obs": self.obs, "legal": self.legal, "first": self.first, "carry": self.carry})
         self.stuck = Fault(
             EnvError,
@@ -59,21 +62,25 @@ class Collector(Resident):
         # A host environment refuses such a step itself, before its simulator is sent an illegal action.
         checks_masks = task.masked and not isinstance(env, HostEnv)
         self._mask_parts: list[int] = category_counts(task.action_space).tolist() if checks_masks else []
-        self.captured_decide = mode.captured(mode.fused(self.decide))
-        self.captured_observe = mode.captured(mode.fused(self.observe, env.reuses_outcome), env.reuses_outcome)
-        self.round: Callable[[], None] | None = None
-        if env.capturable:
-            self._fused_step = mode.fused(self._step_on_device)
-            self._captured_step = mode.captured(self._fused_step)
-            self.round = functools.partial(self._repeat, self._captured_step, agent.round_steps)
-            if agent.round_steps > 1 and mode.graph and device.type in mode.graph.recorded_on:
-                self.round = mode.captured(functools.partial(self._repeat, self._fused_step, agent.round_steps))
+        # A graph cannot skip its search, so there is a second graph without one, and the host chooses between them.
+        self._plan_is_due = HostFlag(device) if controller.plan_steps > 1 else None
+        self.captured_decide, self.captured_follow = mode.prepare(self.decide), mode.prepare(self.follow_plan)
+        # Each of those two has results of its own, which one graph cannot both read in place.
+        fixed_inputs = env.reuses_outcome and self._plan_is_due is None
+        self.captured_observe = mode.prepare(self.observe, fixed_inputs)
+        self.captured_step = mode.prepare(self.whole_step)
+        self.captured_planned_step = mode.prepare(self.whole_planned_step)
+        self.joins_parts = env.capturable
 
     def step(self, meanwhile: Callable[[], None] | None = None) -> None:
         """`meanwhile` runs while the simulators do."""
-        if self.round is not None:
-            return self._captured_step()
-        decision, action = self.captured_decide()
+        if self.joins_parts:
+            (self.captured_step if self._plans_now() else self.captured_planned_step)()
+            self._send_whether_plan_is_due()
+            if meanwhile is not None:
+                meanwhile()
+            return
+        decision, action = (self.captured_decide if self._plans_now() else self.captured_follow)()
         self.env.send(action)
         try:
             if meanwhile is not None:
@@ -81,22 +88,35 @@ class Collector(Resident):
         finally:
             outcome = self.env.collect()  # a simulator cannot be reset while a step is pending
         self.captured_observe(decision, outcome)
+        self._send_whether_plan_is_due()
         if self._host is not None:
             self.tally.add(self._host)
 
-    def _step_on_device(self) -> None:
-        decision, action = self.decide()
+    def take_steps(self, count: int) -> None:
+        if self.joins_parts and self._plan_is_due is None and isinstance(self.captured_step, Captured):
+            self.captured_step.repeat(count)
+        else:
+            for _ in range(count):
+                self.step()
+
+    def whole_step(self) -> None:
+        self._finish_step(*self.decide())
+
+    def whole_planned_step(self) -> None:
+        self._finish_step(*self.follow_plan())
+
+    def _finish_step(self, decision: Decision, action: Tree) -> None:
         with torch._C._InferenceMode(True):
             self.observe(decision, self.env.step(action))
-
-    @staticmethod
-    def _repeat(step: Callable[[], None], times: int) -> None:
-        for _ in range(times):
-            step()
 
     def decide(self) -> tuple[Decision, Tree]:
         with torch._C._InferenceMode(True):  # the public wrapper takes longer than an operation
             decision = self._act(self.obs, self.carry, self.first, self.rng.generator, True, self.legal)
+            return decision, self.actions.decode(decision.action)
+
+    def follow_plan(self) -> tuple[Decision, Tree]:
+        with torch._C._InferenceMode(True):
+            decision = self._follow_plan(self.carry)
             return decision, self.actions.decode(decision.action)
 
     def observe(self, decision: Decision, outcome: Outcome) -> None:
@@ -116,6 +136,7 @@ class Collector(Resident):
             tree_copy(self.obs, encode(obs))
             tree_copy(self.legal, legal)
             tree_copy(self.carry, carry)
+            self._note_whether_plan_is_due()
 
     @torch.no_grad()
     def restart(self, seed: int) -> None:
@@ -125,3 +146,22 @@ class Collector(Resident):
         self.tally.drop_running()
         self.first.fill_(True)
         tree_copy((self.obs, self.legal), (self.observations.encode(obs), legal))
+        self._note_whether_plan_is_due()
+        self._send_whether_plan_is_due()
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().load_state_dict(*args, **kwargs)
+        self._note_whether_plan_is_due()
+        self._send_whether_plan_is_due()
+        return result
+
+    def _plans_now(self) -> bool:
+        return self._plan_is_due is None or self._plan_is_due.read()
+
+    def _note_whether_plan_is_due(self) -> None:
+        if self._plan_is_due is not None:
+            torch.any(self._needs_plan(self.carry, self.first), out=self._plan_is_due.value)
+
+    def _send_whether_plan_is_due(self) -> None:
+        if self._plan_is_due is not None:
+            self._plan_is_due.send()

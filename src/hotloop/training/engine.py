@@ -1,50 +1,32 @@
 """The part of a trainer that works: it builds the agent, steps the environments, and runs what is due."""
 
 import functools
-import importlib
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from hotloop.contract import Algorithm, Clock, Run, Work
+from hotloop.contract import Algorithm, Clock, Run, Spec, Work
 from hotloop.data import OfflineDataset
 from hotloop.envs import EnvLike, TensorEnv, make_env
 from hotloop.envs.base import check_start
 from hotloop.envs.host import HostEnv
 from hotloop.envs.make import can_rebuild
 from hotloop.errors import SettingError
-from hotloop.runtime import derive_seed
+from hotloop.runtime import derive_seed, heartbeat
 from hotloop.runtime.faults import check_faults
-from hotloop.runtime.graphs import Captured
-from hotloop.runtime.precision import Precision, using_precision
 from hotloop.runtime.ranks import Ranks, building_for
 from hotloop.runtime.seeds import seeded
+from hotloop.runtime.settings import FEW_ENVS, fill_defaults
+from hotloop.runtime.shortcuts import takes_shortcuts
 from hotloop.spaces import ImageLayout
 from hotloop.training.collector import Collector
 from hotloop.training.metrics import Meter, Totals, add_totals
+from hotloop.training.mode import Mode
 from hotloop.training.records import Task
 from hotloop.training.shards import SavedShard, shard_of
-
-
-class Mode(NamedTuple):
-    """How functions over device tensors are run. None of it changes what is saved."""
-
-    graph: type[Captured] | None = Captured
-    compiled: bool = False
-    precision: Precision = "float32"
-
-    def fused(self, fn: Callable[..., Any], fixed_inputs: bool = False) -> Callable[..., Any]:
-        if self.precision != "float32":
-            fn = using_precision(self.precision)(fn)
-        if self.compiled:
-            return _compiler().Compiled(fn, fixed_inputs)
-        return fn
-
-    def captured(self, fn: Callable[..., Any], fixed_inputs: bool = False) -> Callable[..., Any]:
-        return fn if self.graph is None else self.graph(fn, fixed_inputs=fixed_inputs, borrow_outputs=True)
 
 
 class Engine:
@@ -62,8 +44,6 @@ class Engine:
         ranks: Ranks,
         mode: Mode,
     ) -> None:
-        if mode.compiled:
-            _compiler().require_compiler(device)
         self.mode, self.ranks = mode, ranks
         self.seed = derive_seed(seed, "rank", ranks.index) if ranks.index else seed
         self.updates, self.totals, self.mid_step = 0, Totals(), False
@@ -87,8 +67,11 @@ class Engine:
             )
             shard = None if dataset is None else shard_of(dataset, self.task, ranks)
             self.shard_size = shard and (len(shard.live), int(shard.live.sum()))
+            spec = self.task.spec()
+            self.defaults = scaled_defaults(algorithm, spec, self.num_envs, has_dataset=shard is not None)
+            self.algorithm: Algorithm = with_defaults(algorithm, self.defaults, self.num_envs)
             with seeded(derive_seed(seed, "weights")), building_for(ranks):
-                self.agent = algorithm.build(self.task.spec(), Run(device, self.num_envs, self.seed, shard)).eval()
+                self.agent = self.algorithm.build(spec, Run(device, self.num_envs, self.seed, shard)).eval()
             if shard is not None and not any(self.agent.due_offline(Clock(0, 1, 1))):
                 raise SettingError(f"{type(algorithm).__name__} cannot learn from a dataset. Use FMQ or MPC.")
             ranks.share_first(self.agent.parameters())
@@ -96,7 +79,7 @@ class Engine:
             self.collector = Collector(source, self.agent, self.task, start, act_seed, device, mode) if start else None
             on_failure.pop_all()
         # On CUDA an update is only launched, so it also overlaps with a simulator in this very process.
-        on_the_host = isinstance(self.env, HostEnv) and device.type == "cuda"
+        on_the_host = isinstance(self.env, HostEnv) and not takes_shortcuts(device)
         self.overlaps = self.env is not None and (self.env.overlaps or on_the_host) and self.agent.off_policy
 
     def step(self, steps: int, end: int, total: int) -> int:
@@ -104,14 +87,14 @@ class Engine:
         collector, agent = self.collector, self.agent
         assert collector is not None
         size = agent.round_steps * self.num_envs
-        whole_round = collector.round is not None and steps % size == 0 and steps + size <= end
+        whole_round = collector.joins_parts and steps % size == 0 and steps + size <= end
         now = steps + (size if whole_round else self.num_envs)
         clock, self.mid_step = Clock(now - self.num_envs, now, total), True
         if self.overlaps and steps:  # the first step must be stored before anything can be sampled
             collector.step(meanwhile=functools.partial(self._learn, clock))
             self.mid_step = False
             return now
-        (collector.round if whole_round and collector.round else collector.step)()
+        collector.take_steps(agent.round_steps if whole_round else 1)
         self.mid_step = False
         self._learn(clock)
         return now
@@ -152,6 +135,8 @@ class Engine:
     def close(self) -> None:
         if self.env is not None:
             self.env.close()
+        if not self.ranks.lost.is_set():
+            self.mode.release_graphs()
 
     def _learn(self, clock: Clock) -> None:
         self.agent.anneal(clock)
@@ -160,12 +145,18 @@ class Engine:
     def _run(self, due: Iterable[Work]) -> None:
         for work in due:
             if work not in self._work:
-                self._work[work] = (meter := Meter(work)), self.mode.captured(self.mode.fused(meter))
+                self._work[work] = (meter := Meter(work)), self.mode.prepare(meter)
             meter, run = self._work[work]
             run()
+            heartbeat.beat()
             meter.calls += 1
             self.updates += bool(meter.names)
 
 
-def _compiler() -> Any:
-    return importlib.import_module("hotloop.runtime.compiled")  # torch's compiler takes seconds to import
+def scaled_defaults(algorithm: Any, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
+    """The values of the defaults that follow the number of environments."""
+    return algorithm.defaults_for(spec, num_envs, has_dataset) if hasattr(algorithm, "defaults_for") else {}
+
+
+def with_defaults(algorithm: Any, defaults: dict[str, Any], num_envs: int) -> Any:
+    return fill_defaults(algorithm, defaults) if defaults and num_envs > FEW_ENVS else algorithm

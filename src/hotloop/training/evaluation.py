@@ -3,15 +3,20 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from hotloop.envs import EnvLike, TensorEnv, make_env
+from hotloop.envs import DeviceTask, EnvLike, TensorEnv, make_env
+from hotloop.envs.host import HostEnv
 from hotloop.envs.make import can_rebuild, is_device_task
-from hotloop.errors import warn
+from hotloop.errors import CaptureError, warn
 from hotloop.runtime.settings import require_count
 from hotloop.training.policy import Policy
+from hotloop.trees import Tree, tree_copy, tree_map
 
 MAX_EPISODE_STEPS = 100_000
 _AT_ONCE = 256  # episodes of a task on the device, where they cost hardly more than one
+_STEPS_BETWEEN_LOOKS = 32  # at whether those have all ended, which waits for the device
 
 
 @dataclass(frozen=True)
@@ -64,19 +69,75 @@ def evaluate(
     return Evaluation(returns, lengths, successes if batch.reports_success else None)
 
 
+class _Scores:
+    """Of the first episode of each environment. Counting later ones too would favour the short."""
+
+    def __init__(self, num_envs: int, device: torch.device | str) -> None:
+        self.returns = torch.zeros(num_envs, dtype=torch.float64, device=device)
+        self.lengths = torch.zeros(num_envs, dtype=torch.int64, device=device)
+        self.successes = torch.zeros(num_envs, dtype=torch.bool, device=device)
+        self.playing = torch.ones(num_envs, dtype=torch.bool, device=device)
+
+    def add(self, reward: Tensor, terminated: Tensor, truncated: Tensor, success: Tensor | None) -> None:
+        self.returns.add_(torch.where(self.playing, reward, 0))
+        self.lengths.add_(self.playing)
+        ended = self.playing & (terminated | truncated)
+        if success is not None:
+            self.successes.logical_or_(ended & success)
+        self.playing.logical_xor_(ended)
+
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return tuple(x.cpu().numpy() for x in (self.returns, self.lengths, self.successes, self.playing))
+
+
+@torch.no_grad()
 def _play(policy: Policy, env: TensorEnv, seed: int, max_steps: int) -> tuple[np.ndarray, ...]:
-    """The first episode of each environment. Counting later ones too would favour the short."""
-    returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=np.int64)
-    successes, playing = np.zeros(env.num_envs, dtype=bool), np.ones(env.num_envs, dtype=bool)
+    if not env.capturable:
+        return _play_step_by_step(policy, env, seed, max_steps).arrays()
+    try:
+        return _play_on_device(policy, env, seed, max_steps).arrays()
+    except CaptureError as error:
+        policy.graphs.give_up(error)
+        return _play_on_device(policy, env, seed, max_steps).arrays()
+
+
+def _play_step_by_step(policy: Policy, env: TensorEnv, seed: int, max_steps: int) -> _Scores:
+    """A simulator on the host has its results there already, so reading them does not wait for the device."""
+    scores = _Scores(env.num_envs, "cpu" if isinstance(env, HostEnv) else env.device)
     obs, legal = env.reset(seed)
     policy.reset()
-    while playing.any() and lengths.max() < max_steps:
+    for _ in range(max_steps):
         outcome = env.step(policy.decide(obs, legal))
         obs, legal = outcome.obs, outcome.legal
-        returns += np.where(playing, outcome.reward.cpu().numpy(), 0)
-        lengths += playing
-        ended = playing & (outcome.terminated | outcome.truncated).cpu().numpy()
-        if outcome.success is not None and ended.any():
-            successes |= ended & outcome.success.cpu().numpy()
-        playing &= ~ended
-    return returns, lengths, successes, playing
+        results = env.host if isinstance(env, HostEnv) else outcome
+        scores.add(*tree_map(torch.as_tensor, (results.reward, results.terminated, results.truncated, results.success)))
+        if not scores.playing.any():
+            break
+    return scores
+
+
+def _play_on_device(policy: Policy, env: TensorEnv, seed: int, max_steps: int) -> _Scores:
+    """Acting, stepping and scoring are one graph. The episodes begin together, so the host knows when to plan."""
+    scores, controller = _Scores(env.num_envs, env.device), policy.controller
+    obs, legal = tree_map(torch.clone, env.reset(seed))
+    carry, first = controller.initial_carry(env.num_envs), torch.ones_like(scores.playing)
+
+    def finish_step(action: Tree, next_carry: Tree) -> None:
+        outcome = env.step(action)
+        scores.add(outcome.reward, outcome.terminated, outcome.truncated, outcome.success)
+        tree_copy((obs, legal, carry), (outcome.obs, outcome.legal, next_carry))
+        first.fill_(False)
+
+    def evaluation_step() -> None:
+        finish_step(*policy.choose(obs, carry, first, legal))
+
+    def planned_evaluation_step() -> None:
+        finish_step(*policy.follow_plan(carry))
+
+    plan, follow = (policy.graphs.prepare(step) for step in (evaluation_step, planned_evaluation_step))
+    time_limit = env.time_limit if isinstance(env, DeviceTask) else None
+    for step in range(1, max_steps + 1):
+        (plan if (step - 1) % controller.plan_steps == 0 else follow)()
+        if (step % _STEPS_BETWEEN_LOOKS == 0 or step == time_limit) and not scores.playing.any():
+            break
+    return scores

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotloop.contract import Clock
 from hotloop.errors import CheckpointError, warn
+from hotloop.runtime import heartbeat
 from hotloop.training.interrupts import leave_for, signals_deferred
 from hotloop.training.phase import Phase
 from hotloop.training.progress import ProgressBar
@@ -41,7 +42,11 @@ class Loop:
                 folder.open(record(), self.offline.done + self.online.done)
                 if trainer.eval_every:
                     folder.claim(BEST)
-            with signals_deferred(signals, self.stop), ProgressBar(phase, end, trainer.progress) as self._bar:
+            with (
+                signals_deferred(signals, self.stop),
+                ProgressBar(phase, end, trainer.progress) as self._bar,
+                trainer.ranks.watched(),
+            ):
                 self._advance(phase, end, total)
                 stop = trainer.ranks.largest(self._stopping)
                 if stop > _ASKED and folder:
@@ -71,6 +76,7 @@ class Loop:
             since, pause = phase.done, min([end, *(phase.next_multiple(every) for every in intervals if every)])
             while phase.done < pause and not (self._stopping and ranks.count == 1):
                 phase.done = advance(phase.done // sharers, own_end, own_total) * sharers
+                heartbeat.beat()
                 self._bar.advance()
             self._periodic(phase, since)
 
@@ -86,6 +92,7 @@ class Loop:
             except CheckpointError as error:
                 warn(f"{error} Training goes on.")
 
+    @heartbeat.resting()
     def _log(self, phase: Phase, evaluating: bool = False) -> None:
         trainer, (then, done_then) = self.trainer, self._timed_from
         row = self._counters() | trainer.engine.means(with_episodes=phase is self.online)
@@ -115,5 +122,6 @@ class Loop:
         success = {} if score.success_rate is None else {"eval_success_rate": score.success_rate}
         return {"eval_return": score.mean_return} | success
 
+    @heartbeat.resting()
     def _checkpoint(self, folder: RunFolder) -> None:
         self.trainer.save(folder.claim(CHECKPOINT) if self._leads else folder.path / CHECKPOINT)

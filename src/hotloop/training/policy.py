@@ -15,13 +15,16 @@ from hotloop.errors import CheckpointError, SpaceError
 from hotloop.flow.particles import Reward
 from hotloop.flow.search import Search
 from hotloop.runtime.devices import DeviceLike, resolve_device
+from hotloop.runtime.guard import inside_graph
 from hotloop.runtime.ranks import is_other_rank
 from hotloop.runtime.seeds import Rng, seeded
 from hotloop.runtime.settings import given
 from hotloop.spaces.structure import category_counts, checked_arrays, flat_mask, space_tree
+from hotloop.training.acting import ActingGraphs
 from hotloop.training.archive import MANIFEST, Archive, PathLike, write_archive
+from hotloop.training.mode import Capture, graph_type
 from hotloop.training.records import Task, algorithm_from_record, algorithm_record
-from hotloop.trees import Tree, tree_leaves, tree_map
+from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
 
 
 class Policy:
@@ -30,12 +33,15 @@ class Policy:
     It is greedy by default, and remembers its episode: call `reset()` when a new one begins.
     """
 
-    def __init__(self, controller: Controller, algorithm: Algorithm, task: Task, device: torch.device) -> None:
+    def __init__(
+        self, controller: Controller, algorithm: Algorithm, task: Task, device: torch.device, capture: Capture = True
+    ) -> None:
         self.controller, self.algorithm, self.task, self.device = controller, algorithm, task, device
         self.observation_space, self.action_space = task.observation_space, task.action_space
         self.deterministic = True
         self._observations, self._actions = task.codecs(device)
         self._generator = Rng(0, device).generator
+        self.graphs = ActingGraphs(graph_type(capture), device)
         self._spaces = space_tree(task.observation_space)
         keys = controller.actor_keys
         self._actor_spaces = self._spaces if keys is None else {key: self._spaces[key] for key in keys}
@@ -53,17 +59,22 @@ class Policy:
         execute: int | None = None,
         reward: Reward | None = None,
         seed: int | None = None,
+        capture: Capture | None = None,
     ) -> "Policy":
         """A policy on the same weights, with a memory and random numbers of its own.
 
         A flow policy also takes a `search`, how many actions of each chunk to `execute`, and a
-        `reward(obs, action)` to search by instead of its critics.
+        `reward(obs, action)` to search by instead of its critics. A graph would freeze the Python values that your
+        own reward or search reads, so with either the policy is captured only if you set `capture`.
         """
         other = copy.copy(self)
         other.deterministic = self.deterministic if deterministic is None else deterministic
         other._generator = Rng(self._generator.initial_seed() if seed is None else seed, self.device).generator
         if options := given(search=search, execute=execute, reward=reward and self._in_training_units(reward)):
             other.controller = self.controller.with_options(**options)
+        if capture is None and (reward is not None or _is_users_own(search)):
+            capture = False
+        other.graphs = self.graphs.empty_copy() if capture is None else ActingGraphs(graph_type(capture), self.device)
         other.reset()
         return other
 
@@ -91,10 +102,27 @@ class Policy:
     @torch.no_grad()
     def decide(self, obs: Tree, legal: Tensor | None = None, first: Tensor | None = None) -> Tree:
         """`act_batch` without its checks, for tensors on the policy's device."""
-        carry, first = self._memory(len(tree_leaves(obs)[0]), first)
+        rows = len(tree_leaves(obs)[0])
+        carry, first = self._memory(rows, first)
+        has_plans = self.controller.plan_steps > 1 and not inside_graph()
+        if has_plans and not self.controller.needs_plan(carry, first).any():
+            action, self._carry = self.graphs.call(("follow_plan", rows), self.follow_plan, carry)
+        else:
+            inputs = obs, carry, first, legal
+            kind = self.deterministic, *((path, x.shape, x.dtype) for path, x in tree_items(inputs))
+            action, self._carry = self.graphs.call(kind, self.choose, *inputs)
+        return action
+
+    def choose(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None) -> tuple[Tree, Tree]:
+        """The actions and the next carry, for a caller that keeps the carry itself. This can be captured."""
         encoded, explore = self._observations.encode(obs), not self.deterministic
-        action, self._carry, _ = self.controller.act(encoded, carry, first, self._generator, explore, legal)
-        return self._actions.decode(action)
+        action, carry, _ = self.controller.act(encoded, carry, first, self._generator, explore, legal)
+        return self._actions.decode(action), carry
+
+    def follow_plan(self, carry: Tree) -> tuple[Tree, Tree]:
+        """The same when no row needs a plan."""
+        action, carry, _ = self.controller.follow_plan(carry)
+        return self._actions.decode(action), carry
 
     def save(self, path: PathLike) -> None:
         """Write the policy alone, without replay or optimiser, to the folder `path`. Only rank 0 writes."""
@@ -147,6 +175,10 @@ class Policy:
         if stuck.any():
             raise SpaceError(f"Row {stuck.argmax()} has no legal action. Do not ask for an action there.")
         return torch.from_numpy(masks).to(self.device)
+
+
+def _is_users_own(search: Search | None) -> bool:
+    return search is not None and not type(search).__module__.startswith("hotloop.")
 
 
 def new_policy(algorithm: Algorithm, task: Task, device: DeviceLike) -> Policy:

@@ -117,11 +117,11 @@ def _take_apart(trainer: Trainer) -> _Stopwatch:
     env, engine.overlaps = collector.env, False
     if env.capturable:  # the task's step becomes a graph of its own
         step = torch.inference_mode()(env.step)
-        collector.round, env.step = None, engine.mode.captured(engine.mode.fused(lambda action: step(action)))
+        collector.joins_parts, env.step = False, engine.mode.prepare(lambda action: step(action))
     if isinstance(env, HostEnv):
         watch.charge("environment", env, "_send", "_collect")
     watch.charge("transfer" if isinstance(env, HostEnv) else "environment", env, "send", "collect")
-    watch.charge("acting", collector, "captured_decide")
+    watch.charge("acting", collector, "captured_decide", "captured_follow")
     watch.charge("storing", collector, "captured_observe")
     watch.charge("update", engine, "_learn")
     return watch

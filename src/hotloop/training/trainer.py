@@ -13,15 +13,15 @@ from hotloop.envs.make import can_rebuild
 from hotloop.errors import CheckpointError, EnvError, RankError, SettingError
 from hotloop.runtime import settings as check
 from hotloop.runtime.devices import DeviceLike, describe_device, resolve_device
-from hotloop.runtime.graphs import Captured
 from hotloop.runtime.precision import Precision
 from hotloop.runtime.ranks import join_ranks
 from hotloop.spaces import ImageLayout
 from hotloop.training.archive import Archive, PathLike, write_archive
 from hotloop.training.checkpoint import engine_state, restore_engine
-from hotloop.training.engine import Engine, Mode
+from hotloop.training.engine import Engine, scaled_defaults, with_defaults
 from hotloop.training.evaluation import Evaluation, evaluate
 from hotloop.training.loop import Loop
+from hotloop.training.mode import Capture, Mode
 from hotloop.training.phase import Phase
 from hotloop.training.policy import Policy
 from hotloop.training.progress import say
@@ -30,7 +30,7 @@ from hotloop.training.run_folder import RunFolder, versions
 from hotloop.training.shards import SavedShard
 
 _KEPT_OPTIONS = (
-    *("total_steps", "pretrain_updates", "num_envs", "seed", "image_layout", "precision"),
+    *("total_steps", "pretrain_updates", "num_envs", "seed", "image_layout", "precision", "deterministic"),
     *("log_every", "checkpoint_every", "eval_every", "eval_episodes"),
 )
 
@@ -61,9 +61,10 @@ class Trainer:
         eval_episodes: int = 10,
         eval_env: EnvLike | None = None,
         tensorboard: bool | None = None,
-        capture: bool | type[Captured] = True,
+        capture: Capture = True,
         compile: bool = False,
         precision: Precision = "float32",
+        deterministic: bool = False,
         progress: bool = True,
         image_layout: ImageLayout = "auto",
     ) -> None:
@@ -72,12 +73,13 @@ class Trainer:
         check.require_count(1, **check.given(total_steps=total_steps, pretrain_updates=pretrain_updates, **intervals))
         check.require_count(1, eval_episodes=eval_episodes)
         check.require_choice(get_args(Precision), precision=precision)
+        check.require_flag(deterministic=deterministic)
         _require_parts(env, algorithm, dataset)
         if checkpoint_every and run_dir is None:
             raise SettingError("checkpoint_every saves into the run's folder. Give run_dir too.")
-        self.algorithm, self.device, self.seed = algorithm, resolve_device(device), int(seed)
+        self.device, self.seed = resolve_device(device), int(seed)
         self.log_every, self.checkpoint_every, self.eval_every = log_every, checkpoint_every, eval_every
-        self.eval_episodes, self.on_log, self.ranks = eval_episodes, on_log, join_ranks(self.device.type)
+        self.eval_episodes, self.on_log, self.ranks = eval_episodes, on_log, join_ranks(self.device)
         self.progress = progress and self.ranks.index == 0
         self.record: dict[str, Any] = {}  # more entries for the run's run.toml
         self._source, self._eval_env = env, eval_env
@@ -87,10 +89,10 @@ class Trainer:
         self._offline, self._online = Phase("updates", pretrain_updates), Phase("steps", total_steps)
         self._loop = Loop(self, self._folder, self._offline, self._online)
 
-        mode = Mode(capture if isinstance(capture, type) else Captured if capture else None, compile, precision)
+        mode = Mode(self.device, capture, compile, precision, deterministic)
         self.engine = Engine(env, num_envs, dataset, algorithm, image_layout, self.seed, self.device, self.ranks, mode)
-        self.agent, self.env = self.engine.agent, self.engine.env
-        self.policy = Policy(self.agent.controller, algorithm, self.engine.task, self.device)
+        self.algorithm, self.agent, self.env = self.engine.algorithm, self.engine.agent, self.engine.env
+        self.policy = Policy(self.agent.controller, self.algorithm, self.engine.task, self.device, capture)
         self.ranks.require_same(self.policy.record() | self._options() | {"dataset": dataset is not None})
         if self.progress:
             envs = f"{self.engine.num_envs * self.ranks.count} x {self.engine.task.env_id or 'your environment'}"
@@ -157,6 +159,7 @@ class Trainer:
             self._folder.own.add(Path(path).name)
         state = {
             "options": self._options(),
+            "defaults": self.engine.defaults,
             "offline": self._offline.counters(),
             "online": self._online.counters(),
             "updates": self.updates,
@@ -176,7 +179,7 @@ class Trainer:
         What was a Python object, such as a factory or an encoder, is passed again. `algorithm` may change
         settings but not shapes. The dataset is part of the checkpoint.
         """
-        archive, ranks = Archive(path), join_ranks(resolve_device(options.get("device", "auto")).type)
+        archive, ranks = Archive(path), join_ranks(resolve_device(options.get("device", "auto")))
         if "trainer" not in archive.record:
             raise CheckpointError(f"{path} holds only a policy, which cannot be trained on. Use hl.load_policy.")
         with archive.interpreting():
@@ -187,11 +190,15 @@ class Trainer:
                     f"and cannot be resumed by {ranks.count}. Start that many; hl.load_policy opens it anywhere."
                 )
             algorithm = algorithm or algorithm_from_record(archive.record["algorithm"])
-            settings: dict[str, Any] = (
-                {name: saved["options"][name] for name in _KEPT_OPTIONS} | {"run_dir": _run_dir(archive)} | options
-            )
+            kept = {"deterministic": False} | saved["options"]
+            settings: dict[str, Any] = {name: kept[name] for name in _KEPT_OPTIONS}
+            settings |= {"run_dir": _run_dir(archive)} | options
             if sizes := saved["ranks"][ranks.index]["dataset"]:
                 settings.setdefault("dataset", SavedShard(*task[:2], task.has_rewards, *archive.counts(sizes)))
+            # What is not given stays as the run had it. A file without "defaults" had those for one environment.
+            defaults = scaled_defaults(algorithm, task.spec(), 1, has_dataset=bool(sizes))
+            defaults = {name: saved.get("defaults", defaults).get(name, value) for name, value in defaults.items()}
+            algorithm = with_defaults(algorithm, defaults, kept["num_envs"] or 0)
             env = task.saved_env() if env is None and saved["options"]["num_envs"] else env
         if settings["run_dir"] is None:
             settings["checkpoint_every"] = options.get("checkpoint_every")
@@ -201,11 +208,13 @@ class Trainer:
                 on_failure.callback(trainer.close)
             task.require_same_spaces(*trainer.engine.task[:2])
             trainer._restore(archive)
+            if kept["num_envs"]:
+                trainer.engine.defaults = defaults
             on_failure.pop_all()
         return trainer
 
     def close(self) -> None:
-        """Close the environments, and let go of the run's folder. The run can still be saved and evaluated."""
+        """Close the environments, and let go of the graphs and the folder. The run can still be saved and evaluated."""
         self._closed = True
         self.engine.close()
         if self._folder:
@@ -231,6 +240,7 @@ class Trainer:
             "num_envs": self.engine.num_envs or None,
             "image_layout": self.engine.task.image_layout,
             "precision": self.engine.mode.precision,
+            "deterministic": self.engine.mode.deterministic,
         }
         return {name: fixed[name] if name in fixed else getattr(self, name) for name in _KEPT_OPTIONS}
 

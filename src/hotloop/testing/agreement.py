@@ -1,0 +1,100 @@
+"""Each built-in agent, captured against eager. `hotloop doctor --full` runs each case in a process of its own."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor
+
+from hotloop.agents import DQN, FMQ, MPC, PPO
+from hotloop.contract import Algorithm
+from hotloop.envs import DeviceTask, EnvLike
+from hotloop.errors import CaptureError
+from hotloop.runtime.devices import resolve_device
+from hotloop.runtime.graphs import Captured
+from hotloop.runtime.shortcuts import as_on_a_card
+from hotloop.testing.recorded import Recorded
+from hotloop.training import Trainer, record
+from hotloop.training.mode import Capture
+
+TOLERANCE = 1e-5  # a graph launches the very kernels that an eager step does
+_STEPS, _UPDATES, _NUM_ENVS, _DECISIONS = 160, 8, 4, 12
+
+
+class BrightSide(DeviceTask):
+    """One half of a frame is lit, and naming it pays 1."""
+
+    observation_space, action_space, time_limit = Box(0, 255, (1, 36, 36), np.uint8), Discrete(2), 5
+
+    def start(self, noise: Tensor) -> Tensor:
+        return (noise[:, 0] > 0.5).long()
+
+    def advance(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return 1 - state, (action == state).float(), torch.zeros_like(state, dtype=torch.bool)
+
+    def observe(self, state: Tensor) -> Tensor:
+        is_lit = torch.arange(36, device=self.device) // 18 == state[:, None]
+        return (255 * is_lit).to(torch.uint8)[:, None, None].repeat(1, 1, 36, 1)
+
+
+class Case(NamedTuple):
+    env: EnvLike
+    algorithm: Algorithm
+    pretrains: bool = False
+
+
+_SMALL: dict[str, Any] = {"hidden": (32,), "batch_size": 16, "learning_starts": 16, "updates_per_step": 0.25}
+CASES = {
+    "DQN": Case("CartPole-v1", DQN(**_SMALL, target_interval=4)),
+    "PPO": Case("hotloop/Pendulum-v1", PPO(rollout_steps=8, minibatch_size=16, epochs=2)),
+    "FMQ": Case("hotloop/Pendulum-v1", FMQ(**_SMALL, chunk=2), pretrains=True),
+    "MPC": Case("hotloop/Pendulum-v1", MPC(**_SMALL, horizon=2, population=8, iterations=1)),
+    "ConvNet": Case(BrightSide, PPO(rollout_steps=8, minibatch_size=16, epochs=1)),
+}
+
+
+def graphs_for(device: torch.device) -> type[Captured]:
+    """CUDA's own graphs on a card, and their stand-in on a CPU."""
+    return Captured if device.type == "cuda" else Recorded
+
+
+def count_graphs(trainer: Trainer) -> int:
+    """How many graphs the trainer has captured. Raises if a function that is past its warm-up has none."""
+    for function in trainer.engine.mode.graphs:
+        if function.runs_uncaptured:
+            raise CaptureError(f"{function.name} ran on {function.device}, and was never captured.")
+    return sum(len(function.graphs) for function in trainer.engine.mode.graphs)
+
+
+def captured_against_eager(case: Case, device: torch.device) -> str:
+    """Train, act and evaluate both ways. Gives a summary, or raises at the first difference."""
+    with as_on_a_card():
+        (eager, _), (captured, graphs) = (_results(case, device, capture) for capture in (False, graphs_for(device)))
+    if not graphs:
+        raise CaptureError("No graph was captured.")
+    torch.testing.assert_close(captured, eager, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True)
+    return f"{graphs} graphs; training, acting and evaluation agree with eager"
+
+
+def _results(case: Case, device: torch.device, capture: Capture) -> tuple[dict[str, Any], int]:
+    dataset = record(lambda obs: np.cos(9 * obs[2:]), "Pendulum-v1", 1) if case.pretrains else None
+    options: dict[str, Any] = {"device": device, "capture": capture, "deterministic": True, "progress": False}
+    with Trainer(case.env, case.algorithm, num_envs=_NUM_ENVS, dataset=dataset, **options) as trainer:
+        if case.pretrains:
+            trainer.pretrain(_UPDATES)
+        trainer.train(_STEPS)
+        space = trainer.policy.observation_space
+        space.seed(0)
+        results = {
+            "state": trainer.agent.state_dict(),
+            "actions": np.stack([trainer.policy.act(space.sample()) for _ in range(_DECISIONS)]),
+            "returns": trainer.evaluate(2).returns,
+        }
+        return results, count_graphs(trainer)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print(captured_against_eager(CASES[sys.argv[1]], resolve_device(sys.argv[2])))

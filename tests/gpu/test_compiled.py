@@ -1,0 +1,113 @@
+"""Compiled steps, inside graphs."""
+
+import pytest
+import torch
+from small_runs import CASES, trained
+from toys import assert_same, gradient_error, small_dqn, trainer
+
+import hotloop as hl
+from hotloop.errors import CompileError
+from hotloop.runtime import compiled
+from hotloop.runtime.graphs import Captured
+from hotloop.testing.agreement import count_graphs, graphs_for
+from hotloop.testing.recorded import Recorded
+
+GRADIENT_TOLERANCE = 1e-3
+pytestmark = pytest.mark.usefixtures("as_on_card")
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Runs the graphs that Inductor would be given, which takes a second instead of a minute."""
+    monkeypatch.setattr(compiled, "compile_fx", lambda graph, *_: graph)
+
+
+def weights(run):
+    return run.policy.controller.state_dict()
+
+
+def assert_compiled_agrees_with_eager(name, device, folder):
+    rows = {"eager": {}, "fused": {}}
+    eager = trained(name, device, 160, on_log=rows["eager"].update, capture=False)
+    fused = trained(name, device, 160, on_log=rows["fused"].update, capture=graphs_for(device), compile=True)
+    assert count_graphs(fused) >= 2
+    assert gradient_error(fused, eager) < GRADIENT_TOLERANCE
+    assert_same(weights(fused), weights(eager), 2e-5)  # a fifth of one step
+    expected = {name: value for name, value in rows["eager"].items() if not name.endswith("per_second")}
+    assert {name: rows["fused"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5, nan_ok=True)
+    if not name.endswith("host"):
+        fused.save(folder)
+        resumed = hl.Trainer.load(folder, device=device, progress=False)
+        resumed.train(), fused.train()
+        assert gradient_error(resumed, fused) < GRADIENT_TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_compiled_agrees_with_eager_and_its_checkpoint_moves_freely(device, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or convolutions agree only to three digits
+    assert_compiled_agrees_with_eager(name, device, tmp_path)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_graphs_that_inductor_gets_agree_with_eager(without_inductor, name, tmp_path):
+    assert_compiled_agrees_with_eager(name, torch.device("cpu"), tmp_path)
+
+
+def test_that_comparison_sees_a_gradient_that_is_a_hundredth_too_large(monkeypatch, tmp_path):
+    def miscompile(graph, *_):
+        for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh_backward.default):
+            node.target = lambda gradient, output: 1.01 * gradient * (1 - output * output)
+        graph.recompile()
+        return graph
+
+    monkeypatch.setattr(compiled, "compile_fx", miscompile)
+    with pytest.raises(AssertionError, match="gradient_error"):
+        assert_compiled_agrees_with_eager("ppo", torch.device("cpu"), tmp_path)
+
+
+def test_a_compiled_step_follows_schedules_and_loaded_state(without_inductor):
+    source, run = trained("ppo", "cpu", seed=1), trained("ppo", "cpu", compile=True, capture=Recorded)
+    run.agent.load_state_dict(source.agent.state_dict())
+    run.engine.collector.load_state_dict(source.engine.collector.state_dict())
+    run.env.load_state_dict(source.env.state_dict())
+    source.train(), run.train()
+    assert_same(weights(run), weights(source), 1e-6)
+
+
+def test_a_compiled_rollout_is_captured_after_a_resume_in_its_middle(without_inductor, device, tmp_path):
+    trained("ppo", device, 12).save(tmp_path)
+    resumed = hl.Trainer.load(tmp_path, device=device, capture=graphs_for(device), compile=True, progress=False)
+    resumed.train()
+    step = resumed.engine.collector.captured_step
+    assert set(step.graphs) == {1, 8} and len(step.generators) == 2  # the agent's and the task's
+
+
+def test_a_function_that_is_compiled_already_shows_a_new_graph_its_device_and_generators(without_inductor, device):
+    generator, total = torch.Generator(device), torch.zeros(3, device=device)
+    step = compiled.Compiled(lambda: total.add_(torch.rand(3, device=device, generator=generator)))
+    for _ in range(3):
+        step()
+    graph = Captured(step)
+    graph()
+    assert graph.device == device and len(graph.generators) == 1
+
+
+def test_tf32_is_on_for_every_compiled_launch_and_off_for_the_compiler(monkeypatch, device):
+    matmul, compiling, launching = torch.backends.cuda.matmul, set(), set()
+
+    def compile_fx(graph, *_):
+        compiling.add(matmul.allow_tf32)  # as Inductor reads it, which raises while the newer flag is set
+        return lambda *inputs: (launching.add(matmul.fp32_precision), graph(*inputs))
+
+    monkeypatch.setattr(compiled, "compile_fx", compile_fx)
+    trained("dqn", device, compile=True, precision="tf32", capture=graphs_for(device))
+    assert (compiling, launching) == ({False}, {"tf32"}) and matmul.fp32_precision != "tf32"
+
+
+def test_a_missing_compiler_is_named_at_the_start(monkeypatch):
+    from torch._inductor import config
+
+    monkeypatch.setattr(config.cpp, "cxx", ("no-such-compiler",))
+    with pytest.raises(CompileError, match="needs a C\\+\\+ compiler"):
+        trainer("CartPole-v1", small_dqn(), compile=True)
