@@ -93,16 +93,6 @@ def sample_factory_rate(python, mode):
     return (last - first) / (reached[last] - reached[first])
 
 
-def gpu_table():
-    """Sample Factory's published recipe: rollouts of 32 steps, and one pass over each."""
-    yield "| PPO on Doom | Decisions a second | Frames a second |\n|---|---|---|"
-    for engines in (16, 32, 64):
-        settings = hl.PPO(rollout_steps=32, epochs=1, minibatch_size=min(1024, 32 * engines))
-        with hl.Trainer(SCENARIO, settings, num_envs=engines, total_steps=10**7, device="cuda", progress=False) as run:
-            rate = decisions_per_second(run.train, 5 * 32 * engines, 40_960)
-        yield f"| {engines} engines | {rate:,.0f} | {4 * rate:,.0f} |"
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sample_factory_python", help="the python of a virtual environment with sample-factory")

@@ -5,21 +5,22 @@ import importlib
 import time
 from functools import partial
 
-import stable_baselines3 as sb3
 import torch
-from stable_baselines3.common.env_util import make_vec_env
 from timing import machine, microseconds_per_call
 
 import hotloop as hl
 
 ENV = "CartPole-v1"
 RUN = 10**6  # what the schedules follow
+SHARED_DQN = {"gamma": 0.99, "learning_starts": 1000, "max_grad_norm": 10.0}
+SHARED_PPO = {"gamma": 0.99, "gae_lambda": 0.95}
+HEADER = "| Task | Library | Steps a second | Against the first | First turn, s |\n|---|---|---|---|---|"
 
 
-def dqn_pair(device, batch_size=64, prioritized=False, compile=False):
-    shared = {"gamma": 0.99, "batch_size": batch_size, "learning_starts": 1000, "max_grad_norm": 10.0}
-    ours = hl.DQN(
-        **shared,
+def our_dqn(batch_size=64, prioritized=False):
+    return hl.DQN(
+        **SHARED_DQN,
+        batch_size=batch_size,
         lr=1e-3,
         lr_decay=False,
         hidden=(256, 256),
@@ -34,10 +35,16 @@ def dqn_pair(device, batch_size=64, prioritized=False, compile=False):
         dueling=False,
         prioritized=prioritized,
     )
-    theirs = sb3.DQN(
+
+
+def their_dqn(device, batch_size=64):
+    from stable_baselines3 import DQN
+
+    return DQN(
         "MlpPolicy",
         ENV,
-        **shared,
+        **SHARED_DQN,
+        batch_size=batch_size,
         learning_rate=1e-3,
         policy_kwargs={"net_arch": [256, 256]},
         buffer_size=100_000,
@@ -48,13 +55,11 @@ def dqn_pair(device, batch_size=64, prioritized=False, compile=False):
         device=device,
         seed=0,
     )
-    return hl.Trainer(ENV, ours, total_steps=RUN, device=device, compile=compile, progress=False), theirs
 
 
-def ppo_pair(device, compile=False):
-    shared = {"gamma": 0.99, "gae_lambda": 0.95}
-    ours = hl.PPO(
-        **shared,
+def our_ppo():
+    return hl.PPO(
+        **SHARED_PPO,
         lr=3e-4,
         lr_decay=False,
         rollout_steps=128,
@@ -64,32 +69,41 @@ def ppo_pair(device, compile=False):
         normalize_observations=False,
         normalize_returns=False,
     )
+
+
+def their_ppo(device):
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+
     envs = make_vec_env(ENV, 8, seed=0)
-    theirs = sb3.PPO("MlpPolicy", envs, **shared, n_steps=128, n_epochs=4, batch_size=128, device=device, seed=0)
-    return hl.Trainer(ENV, ours, num_envs=8, total_steps=RUN, device=device, compile=compile, progress=False), theirs
+    return PPO("MlpPolicy", envs, **SHARED_PPO, n_steps=128, n_epochs=4, batch_size=128, device=device, seed=0)
 
 
-def race(name, pair, others, steps, device, rounds):
+def race(name, turns, steps, device, rounds):
     """Each contestant takes `steps` steps in a turn. The first turn, which compiles, is timed apart."""
-    (eager, theirs), compiled = pair(device), pair(device, compile=True)[0]
-    turns = {"Stable-Baselines3": partial(theirs.learn, reset_num_timesteps=False)}
-    turns |= {"hotloop": eager.train, "hotloop, compiled": compiled.train}
     first = {}
-    for contestant, learn in (turns := turns | others).items():
+    for contestant, learn in turns.items():
         start = time.perf_counter()
         learn(steps)
         first[contestant] = time.perf_counter() - start
     times = microseconds_per_call({k: partial(learn, steps) for k, learn in turns.items()}, 1, rounds, device)
     for contestant, taken in times.items():
-        ratio = times["Stable-Baselines3"] / taken
+        ratio = next(iter(times.values())) / taken
         yield f"| {name} | {contestant} | {steps / taken * 1e6:,.0f} | {ratio:.2f} | {first[contestant]:.0f} |"
 
 
 def table(device, rounds, all_peers=False):
     peers = importlib.import_module("peers") if all_peers else None
-    yield "| Task | Library | Steps a second | Against Stable-Baselines3 | First turn, s |\n|---|---|---|---|---|"
-    yield from race("DQN", dqn_pair, peers.dqn(ENV) if peers else {}, 1200, device, rounds)
-    yield from race("PPO", ppo_pair, peers.ppo(ENV) if peers else {}, 3072, device, rounds)
+    yield HEADER
+    for name, settings, their_model, steps in (
+        ("DQN", our_dqn(), their_dqn, 1200),
+        ("PPO", our_ppo(), their_ppo, 3072),
+    ):
+        build = partial(hl.Trainer, ENV, settings, total_steps=RUN, device=device, progress=False)
+        turns = {"Stable-Baselines3": partial(their_model(device).learn, reset_num_timesteps=False)}
+        turns |= {"hotloop": build().train, "hotloop, compiled": build(compile=True).train}
+        turns |= getattr(peers, name.lower())(ENV) if peers else {}
+        yield from race(name, turns, steps, device, rounds)
 
 
 if __name__ == "__main__":

@@ -26,16 +26,15 @@ SEARCHES = {
 }
 
 
-def published_trainer(device, **options):
+def random_dataset():
     rng = np.random.default_rng(0)
     episode = {"observations": rng.normal(size=(1001, 4)), "actions": rng.uniform(-1, 1, (1000, 2))}
-    dataset = hl.OfflineDataset.from_episodes([episode | {"rewards": -rng.random(1000)}])
-    options |= {"dataset": dataset, "pretrain_updates": 20, "device": device, "progress": False}
-    return hl.Trainer(None, hl.FMQ.published(), **options)
+    return hl.OfflineDataset.from_episodes([episode | {"rewards": -rng.random(1000)}])
 
 
 def update():
-    agent, recorder = published_trainer("cpu").agent, Recorder("update")
+    agent = hl.Trainer(None, hl.FMQ.published(), dataset=random_dataset(), device="cpu", progress=False).agent
+    recorder = Recorder("update")
     agent.progress.fill_(1)
     recorder.fuses = True  # so that the products are recorded whole, which is their quickest form
     with recorder.watching():
@@ -49,15 +48,6 @@ def update():
 
     whole, alone = microseconds_per_call({"whole": agent.offline_update, "alone": products_alone}, 1, 7).values()
     yield f"| {whole / 1000:.0f} ms | {alone / 1000:.0f} ms in {len(products)} products | {whole / alone:.2f} |"
-
-
-def gpu_table():
-    yield "| FMQ at the published sizes | Offline update, ms |\n|---|---|"
-    for options in ({}, {"precision": "tf32"}, {"precision": "bfloat16"}, {"compile": True}):
-        trainer = published_trainer("cuda", **options)
-        trainer.pretrain()
-        step = trainer.engine.mode.prepare(trainer.agent.offline_update)
-        yield f"| {options or 'float32'} | {microseconds_per_call({'': step}, 20, 7, 'cuda')[''] / 1000:.2f} |"
 
 
 def memory():

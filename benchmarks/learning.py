@@ -41,13 +41,19 @@ EXPERIMENTS = {
     "ppo-hopper": Experiment("Hopper-v5", hl.PPO(lr=5e-4, rollout_steps=256, minibatch_size=256), 10**6, 3),
     "ppo-doom": Experiment("VizdoomBasic-v1", hl.PPO(), 100_000, 3),
     "dqn-doom": Experiment("VizdoomBasic-v1", hl.DQN(), 100_000, 1, num_envs=4),
+    "ppo-cartpole-1024": Experiment("hotloop/CartPole-v1", hl.PPO(), 5 * 10**6, 3, num_envs=1024),
+    "ppo-cartpole-4096": Experiment("hotloop/CartPole-v1", hl.PPO(), 5 * 10**6, 3, num_envs=4096),
+    "ppo-pendulum-1024": Experiment("hotloop/Pendulum-v1", hl.PPO(), 5 * 10**6, 3, num_envs=1024),
+    "ppo-pendulum-4096": Experiment("hotloop/Pendulum-v1", hl.PPO(), 5 * 10**6, 3, num_envs=4096),
+    "dqn-cartpole-256": Experiment("hotloop/CartPole-v1", hl.DQN(), 2 * 10**6, 3, num_envs=256),
+    "fmq-pendulum-256": Experiment("hotloop/Pendulum-v1", hl.FMQ(), 200_000, 1, num_envs=256),
 }
 
 
 def score(experiment, seed, device):
     env, algorithm, steps, _, num_envs = experiment
     with hl.Trainer(env, algorithm, num_envs=num_envs, seed=seed, device=device, progress=False) as trainer:
-        trainer.train(steps)
+        trainer.train(steps // (num_envs or 1) * (num_envs or 1))
         return trainer.evaluate(50, seed=EVALUATION_SEED).mean_return
 
 

@@ -125,32 +125,15 @@ def ranks():
     yield from (line for line in printed.splitlines() if line.startswith("|"))
 
 
-def precision(device="cpu"):
-    for name in ("float32", "bfloat16", "tf32")[: 2 if device == "cpu" else 3]:
+def precision():
+    for name in ("float32", "bfloat16"):
         scores = []
         for seed in range(3):
-            options = {"seed": seed, "precision": name, "device": device, "progress": False}
+            options = {"seed": seed, "precision": name, "device": "cpu", "progress": False}
             trainer = hl.Trainer("hotloop/Acrobot-v1", SETTINGS, num_envs=NUM_ENVS, **options)
             trainer.train(200_000)
             scores.append(trainer.evaluate(50, seed=EVALUATION_SEED, env=gym.make_vec("Acrobot-v1", 50)).mean_return)
         yield f"| {name} | {statistics.median(scores):.1f} | {', '.join(f'{x:.1f}' for x in scores)} |"
-
-
-def gpu_table():
-    yield "| PPO on device CartPole, 64 x 64, 4 epochs | Steps a second | Return |\n|---|---|---|"
-    settings = hl.PPO(rollout_steps=32, minibatch_size=2**17, epochs=4, lr=5e-3)
-    for compiled in (False, True):
-        options = {"total_steps": 2**27, "compile": compiled, "device": "cuda", "progress": False}
-        trainer = hl.Trainer(ENV, settings, num_envs=2**15, **options)
-        trainer.train(2**23)  # past warm-up and capture
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        trainer.train()
-        torch.cuda.synchronize()
-        rate = (2**27 - 2**23) / (time.perf_counter() - start)
-        yield f"| compile={compiled} | {rate:,.0f} | {score(trainer.policy.act_batch):.0f} |"
-    yield "\n| Precision, PPO on Acrobot | Median | Seeds |\n|---|---|---|"
-    yield from precision("cuda")
 
 
 if __name__ == "__main__":

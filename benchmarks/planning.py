@@ -13,7 +13,7 @@ from timing import machine, microseconds_per_call
 
 import hotloop as hl
 from hotloop.nets import MLP
-from hotloop.planning import CEM, WorldModel
+from hotloop.planning import CEM
 
 STATE, ACTION = 17, 6  # the sizes of HalfCheetah
 
@@ -98,23 +98,6 @@ def race(rounds, device):
         }
         ours, theirs, alone = (t / 1000 for t in microseconds_per_call(contestants, 1, rounds, device).values())
         yield f"| {problem} | {count} | {ours:.1f} | {theirs:.1f} | {alone:.1f} | {theirs / ours:.1f} |"
-
-
-def gpu_table(device="cuda"):
-    yield f"| One plan: {LARGE} | Captured ms | Eager ms | Graph launches |\n|---|---|---|---|"
-    generator, state = torch.Generator(device), torch.randn(1, STATE, device=device)
-    models = {
-        "One MLP": mlp_model(LARGE.hidden, device),
-        "WorldModel of 5, sampled": partial(WorldModel(STATE, ACTION, LARGE.hidden).to(device), generator=generator),
-    }
-    for name, model in models.items():
-        plan = our_planner(model, LARGE).plan
-        contestants = {"captured": partial(hl.capture(plan), state), "eager": partial(plan, state)}
-        captured, eager = microseconds_per_call(contestants, 10, 7, device).values()
-        with torch.profiler.profile() as profile:
-            contestants["captured"]()
-        launches = sum(event.name == "cudaGraphLaunch" for event in profile.events())
-        yield f"| {name} | {captured / 1000:.2f} | {eager / 1000:.1f} | {launches} |"
 
 
 def learning(envs, seeds, device):

@@ -23,9 +23,9 @@ def random_rows(count):
 
 
 def filled_replay(capacity, device="cpu"):
-    rows = random_rows(ROWS)
+    rows = random_rows(min(capacity, ROWS))
     replay = hl.PrioritizedReplay(capacity, {name: x[0] for name, x in rows.items()}, device=device, seed=0)
-    for _ in range(capacity // ROWS):
+    for _ in range(max(1, capacity // ROWS)):
         replay.add(rows)
     replay.update_priorities(np.arange(capacity), rng.random(capacity))
     return replay
