@@ -1,4 +1,4 @@
-"""CartPole in seconds: the task itself is tensors, so on CUDA a whole rollout is one graph launch."""
+"""CartPole in seconds: the task itself is tensors, so on CUDA many steps are one graph launch."""
 
 import hotloop as hl
 
