@@ -27,7 +27,7 @@ def test_each_search_reaches_the_policy_with_its_settings(cli, refusal, fmq, mon
         "smc --particles 5": hl.flow.SMC(particles=5),
     }.items():
         cli(f"eval run --execute 1 --search {words}")
-        assert (played[-1].search, played[-1].execute) == (search, 1)
+        assert (played[-1].search, played[-1].plan_steps) == (search, 1)
     assert "guided or smc" in refusal("eval run --search beam --particles 3")
     assert "from 1 to 2" in refusal("eval run --execute 3")
 

@@ -8,6 +8,7 @@ from hotloop.cli.config import Config, checked, merged, read_config
 from hotloop.cli.options import READING, Options, flag
 from hotloop.errors import CheckpointError, SettingError
 from hotloop.training.archive import MANIFEST, Archive
+from hotloop.training.checkpoint import with_saved_defaults
 from hotloop.training.metrics import METRICS_FILE
 from hotloop.training.records import Task, algorithm_from_record, names_code
 from hotloop.training.run_folder import CHECKPOINT, RECORD
@@ -69,7 +70,8 @@ class Saved:
                 self._require_room(self.archive.record["trainer"], options)
 
     def _require_same_settings(self, record: dict[str, Any], algorithm: Any) -> None:
-        spec = Task.from_record(record["task"]).spec()
+        task = Task.from_record(record["task"])
+        spec, (algorithm, _) = task.spec(), with_saved_defaults(algorithm, task, record["trainer"])
         saved: Any = algorithm_from_record(record["algorithm"])
         before, now = asdict(saved.resolved(spec)), asdict(algorithm.resolved(spec))
         for name in before:

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from hotloop.errors import warn
 from hotloop.training.archive import Archive
-from hotloop.training.engine import Engine
-from hotloop.training.records import pack, unpack
+from hotloop.training.engine import Engine, scaled_defaults, with_defaults
+from hotloop.training.records import Task, pack, unpack
 
 _CONTROLLER = "agent.controller."
 
@@ -45,6 +45,13 @@ def restore_engine(engine: Engine, archive: Archive, device_type: str) -> None:
         )
     if gaps:
         warn(" ".join(["This run will not repeat the unbroken one exactly.", *gaps]))
+
+
+def with_saved_defaults(algorithm: Any, task: Task, saved: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What is not given stays as the run had it. A file without "defaults" had those for one environment."""
+    defaults = scaled_defaults(algorithm, task.spec(), 1, has_dataset=bool(saved["ranks"][0]["dataset"]))
+    defaults = {name: saved.get("defaults", defaults).get(name, value) for name, value in defaults.items()}
+    return with_defaults(algorithm, defaults, saved["options"]["num_envs"] or 0), defaults
 
 
 def _own_tensors(engine: Engine) -> dict[str, Tensor]:

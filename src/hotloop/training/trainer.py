@@ -17,8 +17,8 @@ from hotloop.runtime.precision import Precision
 from hotloop.runtime.ranks import join_ranks
 from hotloop.spaces import ImageLayout
 from hotloop.training.archive import Archive, PathLike, write_archive
-from hotloop.training.checkpoint import engine_state, restore_engine
-from hotloop.training.engine import Engine, scaled_defaults, with_defaults
+from hotloop.training.checkpoint import engine_state, restore_engine, with_saved_defaults
+from hotloop.training.engine import Engine
 from hotloop.training.evaluation import Evaluation, evaluate
 from hotloop.training.loop import Loop
 from hotloop.training.mode import Capture, Mode
@@ -195,10 +195,7 @@ class Trainer:
             settings |= {"run_dir": _run_dir(archive)} | options
             if sizes := saved["ranks"][ranks.index]["dataset"]:
                 settings.setdefault("dataset", SavedShard(*task[:2], task.has_rewards, *archive.counts(sizes)))
-            # What is not given stays as the run had it. A file without "defaults" had those for one environment.
-            defaults = scaled_defaults(algorithm, task.spec(), 1, has_dataset=bool(sizes))
-            defaults = {name: saved.get("defaults", defaults).get(name, value) for name, value in defaults.items()}
-            algorithm = with_defaults(algorithm, defaults, kept["num_envs"] or 0)
+            algorithm, defaults = with_saved_defaults(algorithm, task, saved)
             env = task.saved_env() if env is None and saved["options"]["num_envs"] else env
         if settings["run_dir"] is None:
             settings["checkpoint_every"] = options.get("checkpoint_every")
