@@ -29,7 +29,7 @@ def suite(target):
     cases = target.size(["tests/gpu", "-m", "cuda", "--require-gpu"], ["tests/gpu/test_runtime.py", "-m", "not cuda"])
     command = [sys.executable, "-m", "pytest", *cases, "-v", "--tb=short", "-p", "no:cacheprovider"]
     if importlib.util.find_spec("xdist"):  # a worker that a failed capture has spoiled is replaced
-        command += [f"-n{target.size(max(1, os.cpu_count() // 2), 1)}", "--max-worker-restart=100"]
+        command += [f"-n{target.size(min(8, os.cpu_count()), 1)}", "--max-worker-restart=100"]
     else:
         command += ["-o", "addopts=--import-mode=importlib -ra"]
     yield from printed_by(command)

@@ -1,6 +1,9 @@
 """Defaults that follow the number of environments."""
 
+import copy
+import dataclasses
 import json
+import pickle
 from functools import partial
 
 import pytest
@@ -79,3 +82,14 @@ def test_a_run_resumes_with_the_values_that_it_had_even_if_the_rule_changes(tmp_
     resumed = hl.Trainer.load(tmp_path, algorithm=hl.PPO(hidden=(8,)) if passed_again else None, progress=False)
     run.train(), resumed.train()
     assert_same(resumed.agent.state_dict(), run.agent.state_dict())
+
+
+def test_settings_still_give_plain_numbers_and_survive_a_copy():
+    assert {type(value) for value in dataclasses.asdict(hl.DQN()).values()} <= {int, float, bool, type(None)}
+    for other in (copy.deepcopy(hl.DQN()), pickle.loads(pickle.dumps(hl.DQN())), dataclasses.replace(hl.DQN())):
+        assert trainer(CARTPOLE, other, num_envs=256).algorithm.learning_starts == 2560
+
+
+def test_a_run_too_short_for_its_many_environments_says_so():
+    with pytest.warns(hl.HotloopWarning, match="made no update: 4,096 environments"):
+        trainer(CARTPOLE, hl.PPO(hidden=(4,)), num_envs=4096).train(10_000)

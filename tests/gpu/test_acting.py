@@ -1,6 +1,8 @@
 """`Policy.act` and evaluation, captured."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -121,3 +123,37 @@ def test_an_evaluation_on_the_device_runs_little_python_and_seldom_waits(device,
     with HostReads() as reads:
         assert hl.evaluate(policy, env, 8).lengths.tolist() == [200] * 8
     assert env.python_calls <= 8 and reads.count <= 12
+
+
+def test_a_captured_policy_follows_weights_that_have_moved(device):
+    policy = trained("ppo", device, 0, capture=graphs_for(device)).policy
+    for _ in range(6):
+        before = policy.act([1, 0, 0])
+    bias = policy.controller.network.actor.bias1
+    bias.data = bias.data + 0.25
+    assert policy.act([1, 0, 0]) == pytest.approx(before + 0.5)
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_a_saved_policy_is_captured_only_if_its_trainer_was(capture, tmp_path):
+    trained("ppo", "cpu", 0, capture=capture).policy.save(tmp_path)
+    assert (hl.load_policy(tmp_path).graphs.graph_type is not None) == capture
+    assert hl.load_policy(tmp_path, capture=False).graphs.graph_type is None
+
+
+@pytest.mark.parametrize("env", ["hotloop/Pendulum-v1", "Pendulum-v1"])
+def test_an_evaluation_leaves_no_graph_behind_even_in_inference_mode(device, env):
+    class Counted(graphs_for(device)):
+        def _record(self, work):
+            alive.append(weakref.ref(graph := super()._record(work)))
+            return graph
+
+    alive = []
+    policy = trained("ppo", device, 0, capture=False).policy.with_options(capture=Counted)
+    gc.disable()
+    try:
+        with torch.inference_mode():
+            hl.evaluate(policy, env, 1)
+        assert alive and not any(graph() for graph in alive)
+    finally:
+        gc.enable()

@@ -111,3 +111,48 @@ def test_a_missing_compiler_is_named_at_the_start(monkeypatch):
     monkeypatch.setattr(config.cpp, "cxx", ("no-such-compiler",))
     with pytest.raises(CompileError, match="needs a C\\+\\+ compiler"):
         trainer("CartPole-v1", small_dqn(), compile=True)
+
+
+def test_an_operation_with_a_list_among_its_results_is_run_anew_on_every_call(without_inductor):
+    library = torch.library.Library("hotloop_test", "DEF")  # as cuDNN's recurrent backward pass gives its gradients
+    library.define("nested(Tensor x) -> (Tensor, Tensor[])")
+    library.impl("nested", lambda x: (2 * x, [3 * x]), "CPU")
+    x = torch.zeros(())
+
+    def step():
+        first, (second,) = torch.ops.hotloop_test.nested(x.add_(1))
+        return (first + 0) * 0 + second
+
+    step = compiled.Compiled(step)
+    assert [step().item() for _ in range(5)] == [3, 6, 9, 12, 15]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_inductor_generates_cuda_kernels_that_build_for_an_h100(name, monkeypatch):
+    pytest.importorskip("triton")
+    from hotloop.testing.cuda_codegen import generate_for_cuda
+
+    def generate(graph, inputs, inner, options):
+        generated.append(generate_for_cuda(graph, inputs, options, build=True))
+        operations.append(sum(node.op == "call_function" for node in graph.graph.nodes))
+        return graph
+
+    generated, operations = [], []
+    monkeypatch.setattr(compiled, "compile_fx", generate)
+    trained(name, "cpu", compile=True)
+    assert 0 < sum(each.triton_launches + each.library_calls for each in generated) < sum(operations) / 2
+
+
+@pytest.mark.slow
+def test_that_generation_refuses_a_tensor_that_would_stay_on_the_cpu():
+    pytest.importorskip("triton")
+    from hotloop.testing.cuda_codegen import generate_for_cuda
+
+    graph = torch.fx.Graph()
+    steps = graph.call_function(torch.ops.aten.arange.default, (8,))
+    graph.call_function(torch.ops.aten.add_.Tensor, (graph.placeholder("x"), steps))
+    steps.prepend(next(iter(graph.find_nodes(op="placeholder"))))
+    graph.output(())
+    with pytest.raises(CompileError, match=r"(?s)for CUDA.*cpu"):
+        generate_for_cuda(torch.fx.GraphModule(torch.nn.Module(), graph), [torch.zeros(8)], {})

@@ -80,6 +80,8 @@ class Eval:
     """How many episodes to film."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
+    capture: bool = True
+    """On a GPU, act through CUDA graphs, unless the policy was trained without them."""
 
     def run(self) -> int:
         require_count(1, episodes=self.episodes, video_episodes=self.video_episodes)
@@ -98,4 +100,5 @@ class Eval:
         return 0
 
     def _load(self, path: Path) -> Policy:
-        return load_policy(path / CHECKPOINT if (path / CHECKPOINT).is_dir() else path, device=self.device)
+        folder = path / CHECKPOINT if (path / CHECKPOINT).is_dir() else path
+        return load_policy(folder, device=self.device, capture=None if self.capture else False)

@@ -1,6 +1,6 @@
 """One run, as the flags, a config file and the run's own folder describe it together."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ class Recipe:
         unwanted += [] if self.options.dataset else [*READING, "dataset"]
         unwanted += ["tensorboard"] * self.options.tensorboard  # the next machine may lack it
         options, settings = (
-            {key: value for key, value in asdict(part).items() if key not in unwanted}
+            {key: value for key, value in vars(part).items() if key not in unwanted}
             for part in (self.options, self.algorithm)
         )
         settings = {name: value for name, value in settings.items() if value is None or is_given(value)}

@@ -127,22 +127,10 @@ class Captured:
 
     def _capture(self, args: tuple[Tree, ...]) -> Tree:
         inputs = args if self.fixed_inputs else _copies(args)
-        layout = _layout(inputs)
         graph = self.graphs[1] = self._record(functools.partial(self.fn, *inputs))
-
-        def launch(*args: Tree) -> Tree:
-            if inputs and not self.fixed_inputs:
-                if _layout(args) != layout:
-                    raise CaptureError(
-                        f"{self.name} was captured for arguments {layout}, not {_layout(args)}. "
-                        "Keep shapes and dtypes fixed, or capture it once for each."
-                    )
-                with torch.inference_mode():  # the capture may have made its inputs in this mode
-                    tree_copy(inputs, args)
-            graph.replay()
-            return graph.outputs if self.borrow_outputs else _copies(graph.outputs)
-
-        self._launch = launch
+        # This must not refer to `self`, or a dropped graph would keep its memory until the next garbage collection.
+        copied_inputs = () if self.fixed_inputs else inputs
+        self._launch = functools.partial(_launch, self.name, graph, copied_inputs, self.borrow_outputs)
         return graph.outputs if self.borrow_outputs else _copies(graph.outputs)
 
     def _record(self, work: Callable[[], Tree]) -> Graph:
@@ -171,6 +159,19 @@ class Captured:
                 "Make the generator once, outside the function, or run it uncaptured (capture=False)."
             )
         return outputs
+
+
+def _launch(name: str, graph: Graph, inputs: tuple[Tree, ...], borrow_outputs: bool, *args: Tree) -> Tree:
+    if inputs:
+        if _layout(args) != _layout(inputs):
+            raise CaptureError(
+                f"{name} was captured for arguments {_layout(inputs)}, not {_layout(args)}. "
+                "Keep shapes and dtypes fixed, or capture it once for each."
+            )
+        with torch.inference_mode():  # the capture may have made its inputs in this mode
+            tree_copy(inputs, args)
+    graph.replay()
+    return graph.outputs if borrow_outputs else _copies(graph.outputs)
 
 
 def _copies(tree: Tree) -> Tree:

@@ -23,9 +23,15 @@ FEW_ENVS = 16  # up to here, no default follows the number of environments
 class DefaultCount(int):
     """A setting's default for a few environments. It reads as that number, but shows that none was given."""
 
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)  # `dataclasses.asdict` then gives numbers that YAML and `torch.load` accept
+
 
 class DefaultNumber(float):
     """The same for a setting that need not be whole."""
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return float, (float(self),)
 
 
 def is_given(value: object) -> bool:

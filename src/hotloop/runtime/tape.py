@@ -14,8 +14,12 @@ from hotloop.trees import Tree, tree_leaves, tree_map
 
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _FILLS = {aten.rand: Tensor.uniform_, aten.randn: Tensor.normal_}  # the same draws, without a copy
-# Adam's step is one kernel already. A CPU's LSTM keeps what its backward pass needs only if gradients are on.
-_NEVER_FUSED = {aten._fused_adam_, aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward}
+_NEVER_FUSED = {
+    aten._fused_adam_,  # one kernel already
+    *(aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward),  # these read whether gradients are on
+    *(aten._thnn_fused_gru_cell, aten._thnn_fused_gru_cell_backward),  # the compiler cannot infer their shapes
+    *(aten._thnn_fused_lstm_cell, aten._thnn_fused_lstm_cell_backward_impl),
+}
 
 
 class Operation(NamedTuple):
@@ -37,6 +41,8 @@ class Operation(NamedTuple):
         function = self.function
         if not isinstance(function, torch._ops.OpOverload) or function.overloadpacket in _NEVER_FUSED:
             return False
+        if isinstance(self.result, tuple) and any(isinstance(part, list) for part in self.result):
+            return False  # as from cuDNN's recurrent backward pass; the compiler is given only flat results
         return torch.Tag.nondeterministic_seeded not in function.tags
 
     def memory(self) -> set[int]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 
 import torch
+from torch import nn
 
 from hotloop.errors import CaptureError, warn
 from hotloop.runtime.graphs import Captured
@@ -21,6 +22,7 @@ class ActingGraphs:
     def __init__(self, graph_type: type[Captured] | None, device: torch.device) -> None:
         self.graph_type, self.device = graph_type, device
         self.graphs: dict[Hashable, Callable[..., Tree]] = {}
+        self._addresses: list[int] = []
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """A deep copy starts without graphs, which would go on reading the original's weights."""
@@ -32,6 +34,13 @@ class ActingGraphs:
 
     def empty_copy(self) -> "ActingGraphs":
         return ActingGraphs(self.graph_type, self.device)
+
+    def keep_current(self, controller: nn.Module) -> None:
+        """Start afresh if the weights have moved, as `vector_to_parameters` and a new `hl.Adam` make them do."""
+        if self.records and not inside_graph():
+            addresses = [x.data_ptr() for x in (*controller.parameters(), *controller.buffers())]
+            if addresses != self._addresses:
+                self.graphs, self._addresses = {}, addresses
 
     def call(self, kind: Hashable, fn: Callable[..., Tree], *args: Tree) -> Tree:
         """`fn(*args)`, where `fn` changes nothing but a generator. Calls of one `kind` share `fn` and shapes."""
@@ -50,6 +59,9 @@ class ActingGraphs:
 
     def prepare(self, fn: Callable[..., Tree]) -> Callable[..., Tree]:
         return self.graph_type(fn, device=self.device) if self.graph_type and self.records else fn
+
+    def clear(self) -> None:
+        self.graphs = {}
 
     def give_up(self, error: CaptureError) -> None:
         self.graph_type, self.graphs = None, {}

@@ -43,6 +43,7 @@ class Evaluation:
         )
 
 
+@torch.inference_mode(False)  # an environment that is built here changes its tensors in place
 def evaluate(
     policy: Policy, env: EnvLike, episodes: int = 10, *, seed: int = 0, max_steps: int = MAX_EPISODE_STEPS
 ) -> Evaluation:
@@ -52,12 +53,13 @@ def evaluate(
     """
     require_count(1, episodes=episodes, max_steps=max_steps)
     require_count(0, seed=seed)
+    policy = policy.with_options()
     batch = make_env(env, min(episodes, _AT_ONCE) if is_device_task(env) else None, policy.device)
     try:
         policy.task.require_same_spaces(batch.observation_space, batch.action_space)
-        policy = policy.with_options()
         rounds = [_play(policy, batch, int(seed) + i, max_steps) for i in range(0, episodes, batch.num_envs)]
     finally:
+        policy.graphs.clear()
         if can_rebuild(env):
             batch.close()
     returns, lengths, successes, unfinished = (np.concatenate(part)[:episodes] for part in zip(*rounds, strict=True))

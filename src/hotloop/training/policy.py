@@ -104,6 +104,7 @@ class Policy:
         """`act_batch` without its checks, for tensors on the policy's device."""
         rows = len(tree_leaves(obs)[0])
         carry, first = self._memory(rows, first)
+        self.graphs.keep_current(self.controller)
         has_plans = self.controller.plan_steps > 1 and not inside_graph()
         if has_plans and not self.controller.needs_plan(carry, first).any():
             action, self._carry = self.graphs.call(("follow_plan", rows), self.follow_plan, carry)
@@ -140,7 +141,8 @@ class Policy:
             export_onnx(self, path)
 
     def record(self) -> dict[str, Any]:
-        return {"algorithm": algorithm_record(self.algorithm, self.task.spec()), "task": self.task.record()}
+        algorithm, captured = algorithm_record(self.algorithm, self.task.spec()), self.graphs.graph_type is not None
+        return {"algorithm": algorithm, "task": self.task.record(), "capture": captured}
 
     def _in_training_units(self, reward: Reward) -> Reward:
         def converted(obs: Tree, chunks: Tensor) -> Tensor:
@@ -188,8 +190,13 @@ def new_policy(algorithm: Algorithm, task: Task, device: DeviceLike) -> Policy:
         return Policy(algorithm.controller(task.spec()).to(device).eval(), algorithm, task, device)
 
 
-def load_policy(path: PathLike, *, algorithm: Algorithm | None = None, device: DeviceLike = "auto") -> Policy:
-    """The policy in a folder that `Trainer.save` or `Policy.save` wrote. The replay is not read."""
+def load_policy(
+    path: PathLike, *, algorithm: Algorithm | None = None, device: DeviceLike = "auto", capture: bool | None = None
+) -> Policy:
+    """The policy in a folder that `Trainer.save` or `Policy.save` wrote. The replay is not read.
+
+    On a card it is captured if it was when it was saved, unless `capture` says otherwise.
+    """
     archive = Archive(path)
     with archive.interpreting():
         task = Task.from_record(archive.record["task"])
@@ -197,4 +204,4 @@ def load_policy(path: PathLike, *, algorithm: Algorithm | None = None, device: D
     policy = new_policy(algorithm, task, device)
     with archive.interpreting():
         policy.controller.load_state_dict(archive.read("policy", into=policy.controller.state_dict()))
-    return policy
+    return policy.with_options(capture=archive.record.get("capture") is not False if capture is None else capture)

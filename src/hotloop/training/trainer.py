@@ -10,7 +10,7 @@ from hotloop.contract import Algorithm
 from hotloop.data import OfflineDataset
 from hotloop.envs import EnvLike
 from hotloop.envs.make import can_rebuild
-from hotloop.errors import CheckpointError, EnvError, RankError, SettingError
+from hotloop.errors import CheckpointError, EnvError, RankError, SettingError, warn
 from hotloop.runtime import settings as check
 from hotloop.runtime.devices import DeviceLike, describe_device, resolve_device
 from hotloop.runtime.precision import Precision
@@ -140,7 +140,14 @@ class Trainer:
             raise EnvError("This trainer is closed. Save it, and go on with Trainer.load.")
         if self.engine.mid_step:
             self.engine.restart_episodes(self.steps)
-        return self._loop.run(self._online, steps, self._run_record)
+        row = self._loop.run(self._online, steps, self._run_record)
+        is_over = self.total_steps is not None and self.steps >= self.total_steps
+        if is_over and self.updates == self.pretrained and self.engine.num_envs > check.FEW_ENVS:
+            warn(
+                f"The run's {self.steps:,} steps made no update: {self.engine.num_envs:,} environments need more "
+                "before the first. Train for about 1,000 steps of each environment, or use fewer."
+            )
+        return row
 
     def stop(self) -> None:
         """End the running or the next call where it can be saved. Safe in `on_log` and in a signal handler."""
@@ -214,6 +221,7 @@ class Trainer:
         """Close the environments, and let go of the graphs and the folder. The run can still be saved and evaluated."""
         self._closed = True
         self.engine.close()
+        self.policy.graphs.clear()
         if self._folder:
             self._folder.close()
 
