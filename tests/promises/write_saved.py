@@ -1,40 +1,47 @@
-"""Writes the files that every later version must open, into the folder given. Run it once for each format version."""
+"""Writes the files that every later version must open, into the folder given, and what they should give.
+
+Run it once for each format version, with the code that writes that version. Files that are there already are kept.
+"""
 
 import json
 import sys
 from pathlib import Path
 
-from toys import small_dqn, small_fmq, small_mpc, small_ppo, trainer
+from safetensors.torch import save_file
+from saved_runs import RUNS, observation, weights_after_one_more_update
 
 import hotloop as hl
 
-OBSERVATIONS = {"hotloop/CartPole-v1": [0.1, -0.2, 0.05, 0.3], "hotloop/Pendulum-v1": [0.6, 0.8, -1.0]}
-AGENTS = {
-    "dqn": ("hotloop/CartPole-v1", small_dqn(hidden=(4,), capacity=30, frame_stack=2)),
-    "ppo": ("hotloop/Pendulum-v1", small_ppo(hidden=(4,), recurrent=True, memory_size=4)),
-    "fmq": ("hotloop/Pendulum-v1", small_fmq(hidden=(4,), capacity=30, chunk=2)),
-    "mpc": ("hotloop/Pendulum-v1", small_mpc(hidden=(4,), capacity=30)),
-}
+OPTIONS = {"device": "cpu", "progress": False}
 
 
-def fingerprint(agent):
-    """Any tensor that failed to load would change it."""
-    return sum(tensor.double().abs().sum().log1p().item() for tensor in agent.state_dict().values())
+def write(run, folder, dataset):
+    options = {
+        "dataset": dataset if run.has_dataset else None,
+        "num_envs": run.num_envs,
+        "total_steps": 2 * run.steps - 4,
+    }
+    trainer = hl.Trainer(run.env, run.algorithm, **options, **OPTIONS)
+    if run.has_dataset:
+        trainer.pretrain(5)
+    trainer.train(run.steps)
+    trainer.save(folder / "checkpoint")
+    trainer.policy.save(folder / "policy")
 
 
 def main(folder):
-    demonstrations = hl.record(lambda obs: -obs[2:], "Pendulum-v1", 1)
-    demonstrations.save(folder / "dataset")
-    expected = {"dataset": {"transitions": len(demonstrations), "return": float(demonstrations.episode_returns[0])}}
-    for name, (env, algorithm) in AGENTS.items():
-        run = trainer(env, algorithm, dataset=demonstrations if name == "fmq" else None, num_envs=2, total_steps=80)
-        if name == "fmq":
-            run.pretrain(5)
-        run.train(42)
-        run.save(folder / name / "checkpoint")
-        run.policy.save(folder / name / "policy")
-        obs, totals = OBSERVATIONS[env], {"updates": run.updates, "fingerprint": fingerprint(run.agent)}
-        expected[name] = totals | {"obs": obs, "value": run.policy.value(obs), "action": run.policy.act(obs).tolist()}
+    if not (folder / "dataset").exists():
+        hl.record(lambda obs: -obs[2:], "Pendulum-v1", 1).save(folder / "dataset")
+    dataset = hl.load_dataset(folder / "dataset")
+    expected = {"dataset": {"transitions": len(dataset), "return": float(dataset.episode_returns[0])}}
+    for name, run in RUNS.items():
+        if not (folder / name).exists():
+            write(run, folder / name, dataset)
+        code = {"env": run.env, "algorithm": run.algorithm} if run.holds_code else {}
+        trainer = hl.Trainer.load(folder / name / "checkpoint", **code, **OPTIONS)
+        policy, obs = trainer.policy.with_options(), observation(trainer.policy)
+        expected[name] = {"updates": trainer.updates, "value": policy.value(obs), "action": policy.act(obs).tolist()}
+        save_file(weights_after_one_more_update(trainer), folder / name / "resumed.safetensors")
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 
