@@ -19,7 +19,7 @@ import torch
 
 import hotloop as hl
 from hotloop import cli
-from hotloop.training.archive import Archive
+from hotloop.io.archive import Archive
 
 AGENTS = {
     "dqn": ("CartPole-v1", hl.DQN(capacity=10_000)),
@@ -89,13 +89,13 @@ class Frames(gym.Env):
 
 def save_replay(path):
     trainer = hl.Trainer(Frames, hl.DQN(capacity=145_000), progress=False)
-    frames = trainer.agent.replay.fields.tree["obs"].fill_(7)
+    frames = trainer.agent.replay.fields.tensors["obs"].fill_(7)
     trainer.save(path)
     yield f"Saving {frames.nbytes / 1e9:.2f} GB: the process peaks at {peak_bytes() / frames.nbytes:.2f} times that."
 
 
 def load_replay(path):
-    frames = hl.Trainer.load(path, Frames, progress=False).agent.replay.fields.tree["obs"]
+    frames = hl.Trainer.load(path, Frames, progress=False).agent.replay.fields.tensors["obs"]
     assert frames[::100].eq(7).all()
     yield f"Loading: {peak_bytes() / frames.nbytes:.2f} times."
 

@@ -13,7 +13,7 @@ from timing import machine, microseconds_per_call
 
 import hotloop as hl
 from hotloop import flow
-from hotloop.runtime.tape import Recorder
+from hotloop.graphs.tape import Tracer
 
 PRODUCTS = {"mm": torch.mm, "addmm": torch.mm, "bmm": torch.bmm, "baddbmm": torch.bmm}
 SEARCHES = {
@@ -34,12 +34,12 @@ def random_dataset():
 
 def update():
     agent = hl.Trainer(None, hl.FMQ.published(), dataset=random_dataset(), device="cpu", progress=False).agent
-    recorder = Recorder("update")
+    tracer = Tracer("update")
     agent.progress.fill_(1)
-    recorder.fuses = True  # so that the products are recorded whole, which is their quickest form
-    with recorder.watching():
+    tracer.fuses = True  # so that the products are recorded whole, which is their quickest form
+    with tracer.watching():
         agent.offline_update()
-    found = ((PRODUCTS.get(x.function.__name__.partition(".")[0]), x) for x in recorder.tape)
+    found = ((PRODUCTS.get(x.function.__name__.partition(".")[0]), x) for x in tracer.tape)
     products = [(product, *x.args[-2:], x.result) for product, x in found if product]
 
     def products_alone():

@@ -135,11 +135,11 @@ def load_checkpoint(run_dir, expected):
 
     def as_a_policy():
         policy = hl.load_policy(path, device="cpu")
-        found["policy"] = policy.record(), digest(policy.controller)
+        found["policy"] = policy.to_json(), digest(policy.controller)
 
     def as_a_run():
         with hl.Trainer.load(path, device="cpu", progress=False, tensorboard=False) as trainer:
-            if expected is None or trainer.policy.record() == expected["policy"][0]:
+            if expected is None or trainer.policy.to_json() == expected["policy"][0]:
                 trainer.train(4)
             found["run"] = trainer.steps, trainer.updates, digest(trainer.agent)
 

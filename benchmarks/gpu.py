@@ -42,11 +42,12 @@ STAGES = {
         "ranks": Part("gpu_correctness:ranks", 470),
     },
     "figures": {
-        "ppo": Part("gpu_figures:ppo", 120),
-        "fmq": Part("gpu_figures:fmq", 120),
-        "planning": Part("gpu_figures:planning", 45),
-        "doom": Part("gpu_figures:doom", 110, ("vizdoom",)),
-        "acting": Part("gpu_figures:acting", 65),
+        "ppo": Part("gpu_figures:ppo", 100),
+        "fmq": Part("gpu_figures:fmq", 100),
+        "flash-sac": Part("gpu_figures:flash_sac", 90),
+        "planning": Part("gpu_figures:planning", 35),
+        "doom": Part("gpu_figures:doom", 90, ("vizdoom",)),
+        "acting": Part("gpu_figures:acting", 45),
     },
     "comparisons": {
         "end-to-end": Part("gpu_comparisons:end_to_end", 200),

@@ -46,6 +46,22 @@ def fmq(target):
         yield from target.profiles([update])
 
 
+def flash_sac(target):
+    """Every second update also trains the actor. Each kind is one graph launch."""
+    settings = target.size(hl.SAC.flash(), hl.SAC.flash(hidden=(8,), batch_size=8, learning_starts=8, capacity=100))
+    for options in [{}, {"precision": "bfloat16"}] + [{"precision": "bfloat16", "compile": True}] * target.is_card:
+        num_envs = target.size(1024, 2)
+        with target.trainer(
+            "hotloop/Pendulum-v1", settings, num_envs=num_envs, total_steps=10**8, **options
+        ) as trainer:
+            trainer.train(trainer.algorithm.learning_starts + 6 * num_envs)
+            updates = {graph.name: graph for graph in trainer.engine.mode.graphs if "update" in graph.name}
+            for name, taken in target.microseconds(updates, 20).items():
+                rows = trainer.algorithm.batch_size
+                yield f"\n{name} on {rows:,} rows, {options or 'in float32'}: **{taken / 1000:.2f} ms**."
+            yield from target.profiles(updates.values())
+
+
 def planning(target):
     device, problem = target.device, target.size(planners.LARGE, planners.SMALL._replace(iterations=1))
     world_model = WorldModel(planners.STATE, planners.ACTION, problem.hidden).to(device)

@@ -10,8 +10,8 @@ import torch
 from timing import machine, microseconds_per_call
 
 import hotloop as hl
-from hotloop.runtime.devices import resolve_device
-from hotloop.runtime.shortcuts import as_on_a_card
+from hotloop.graphs.shortcuts import as_on_a_card
+from hotloop.system.devices import resolve_device
 from hotloop.testing.agreement import graphs_for
 
 HEAVIEST_KERNELS = 4

@@ -19,6 +19,7 @@ class Experiment(NamedTuple):
     steps: int
     seeds: int
     num_envs: int | None = None
+    compile: bool = False
 
 
 def cartpole_without_velocities():
@@ -47,12 +48,16 @@ EXPERIMENTS = {
     "ppo-pendulum-4096": Experiment("hotloop/Pendulum-v1", hl.PPO(), 5 * 10**6, 3, num_envs=4096),
     "dqn-cartpole-256": Experiment("hotloop/CartPole-v1", hl.DQN(), 2 * 10**6, 3, num_envs=256),
     "fmq-pendulum-256": Experiment("hotloop/Pendulum-v1", hl.FMQ(), 200_000, 1, num_envs=256),
+    "sac-pendulum": Experiment("Pendulum-v1", hl.SAC(), 10_000, 3),
+    "sac-halfcheetah": Experiment("HalfCheetah-v5", hl.SAC(), 100_000, 3, compile=True),
+    "sac-walker": Experiment("Walker2d-v5", hl.SAC(), 100_000, 3, compile=True),
 }
 
 
 def score(experiment, seed, device):
-    env, algorithm, steps, _, num_envs = experiment
-    with hl.Trainer(env, algorithm, num_envs=num_envs, seed=seed, device=device, progress=False) as trainer:
+    env, algorithm, steps, _, num_envs, compiled = experiment
+    options = {"num_envs": num_envs, "compile": compiled, "seed": seed, "device": device, "progress": False}
+    with hl.Trainer(env, algorithm, **options) as trainer:
         trainer.train(steps // (num_envs or 1) * (num_envs or 1))
         return trainer.evaluate(50, seed=EVALUATION_SEED).mean_return
 

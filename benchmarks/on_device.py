@@ -16,7 +16,7 @@ from learning import EVALUATION_SEED
 from timing import machine, microseconds_per_call
 
 import hotloop as hl
-from hotloop.runtime.ranks import ALONE
+from hotloop.system.ranks import ALONE
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from ppo_on_the_device import ENV, NUM_ENVS, SETTINGS

@@ -4,7 +4,7 @@ import signal
 import pytest
 import torch
 
-from hotloop.runtime.shortcuts import as_on_a_card
+from hotloop.graphs.shortcuts import as_on_a_card
 
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore", and would pass it on

@@ -7,7 +7,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import hotloop as hl
-from hotloop.runtime.tape import Recorder
+from hotloop.graphs.tape import Tracer
 
 VECTOR = Box(-np.inf, np.inf, (1,))
 IMAGE = Box(0, 255, (40, 48, 3), np.uint8)
@@ -132,6 +132,11 @@ def small_ppo(**settings):
     return hl.PPO(**base | {"memory_size": 8} | settings)
 
 
+def small_sac(**settings):
+    base = {"hidden": (16,), "batch_size": 16, "learning_starts": 20, "capacity": 150}
+    return hl.SAC(**base | settings)
+
+
 def small_fmq(**settings):
     base = {"hidden": (16,), "batch_size": 16, "candidates": 4, "capacity": 150, "learning_starts": 20}
     return hl.FMQ(**base | settings)
@@ -154,18 +159,18 @@ def trainer(env, algorithm, **options):
 
 def operations_of(work):
     """The names of the operations that one call runs, each of which is about one launch on a card."""
-    recorder = Recorder("work")
-    with recorder.watching():
+    tracer = Tracer("work")
+    with tracer.watching():
         work()
-    return [operation.function.__name__ for operation in recorder.tape if not operation.is_view]
+    return [operation.function.__name__ for operation in tracer.tape if not operation.is_view]
 
 
 def gradient_error(run, reference):
     """The largest relative difference of any one parameter's running gradient. Adam's steps hide its size."""
-    sizes = [parameter.numel() for parameter in reference.agent.optimizer.trained]
-    pairs = zip(*(each.agent.optimizer.mean.split(sizes) for each in (run, reference)), strict=True)
-    floor = 1e-3 * reference.agent.optimizer.mean.norm()  # a gradient that should be 0 is all rounding
-    return max(float((found - wanted).norm() / wanted.norm().clamp(min=floor)) for found, wanted in pairs)
+    found = run.agent.state_dict()
+    wanted = {name: x for name, x in reference.agent.state_dict().items() if "optimizer.mean/" in name}
+    floor = 1e-3 * max(x.norm() for x in wanted.values())  # a gradient that should be 0 is all rounding
+    return max(float((found[name] - x).norm() / x.norm().clamp(min=floor)) for name, x in wanted.items())
 
 
 def snapshot(module):

@@ -1,21 +1,15 @@
 """hotloop: GPU-first reinforcement learning on PyTorch."""
 
-from hotloop import envs, errors, flow, nets, planning, spaces, values
-from hotloop.agents import DQN, FMQ, MPC, PPO
+from hotloop import envs, errors, flow, losses, nets, optim, planning, runtime, spaces, values
+from hotloop.agents import DQN, FMQ, MPC, PPO, SAC
 from hotloop.data import OfflineDataset, load_dataset
 from hotloop.errors import HotloopError, HotloopWarning
-from hotloop.replay import PrioritizedReplay, TransitionReplay
-from hotloop.runtime import Adam, capture
-from hotloop.training import (
-    Evaluation,
-    Policy,
-    Trainer,
-    evaluate,
-    import_sample_factory,
-    load_metrics,
-    load_policy,
-    record,
-)
+from hotloop.graphs.capture import capture
+from hotloop.io.metrics import load_metrics
+from hotloop.optim import Adam
+from hotloop.policies import Evaluation, Policy, evaluate, import_sample_factory, load_policy, record
+from hotloop.replay import Hindsight, PrioritizedReplay, TransitionReplay
+from hotloop.training import Trainer
 
 __version__ = "0.1.0"
 
@@ -24,8 +18,10 @@ __all__ = [
     "FMQ",
     "MPC",
     "PPO",
+    "SAC",
     "Adam",
     "Evaluation",
+    "Hindsight",
     "HotloopError",
     "HotloopWarning",
     "OfflineDataset",
@@ -42,9 +38,12 @@ __all__ = [
     "load_dataset",
     "load_metrics",
     "load_policy",
+    "losses",
     "nets",
+    "optim",
     "planning",
     "record",
+    "runtime",
     "spaces",
     "values",
 ]

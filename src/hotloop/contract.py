@@ -1,9 +1,10 @@
 """What the trainer and an agent may assume about each other. Everything here is in training units."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import gymnasium as gym
 import torch
@@ -11,12 +12,16 @@ from torch import Tensor
 
 from hotloop.errors import SettingError
 from hotloop.module import Module
+from hotloop.settings import Checked, fill_defaults
+from hotloop.system.ranks import ALONE, Ranks
 from hotloop.trees import Tree
 
 __all__ = ["Agent", "Algorithm", "Clock", "Controller", "Decision", "Offline", "Run", "Spec", "Step"]
 
 Metrics: TypeAlias = dict[str, Tensor]
 Work: TypeAlias = Callable[[], Metrics | None]
+GoalFunction: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # from achieved and desired goals, to [rows]
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -42,12 +47,26 @@ class Offline(NamedTuple):
     terminal: Tensor  # bool: nothing is bootstrapped after this transition, though its trajectory may go on
 
 
+class GoalTask(NamedTuple):
+    """A goal-conditioned environment's own functions, where it has them, and a few real steps to check them on."""
+
+    compute_reward: GoalFunction | None
+    compute_terminated: GoalFunction | None
+    on_host: bool  # whether those read their tensors on the host, and so cannot be captured
+    achieved: Tensor  # after each step
+    desired: Tensor  # before it
+    reward: Tensor
+    terminated: Tensor
+
+
 @dataclass(frozen=True)
 class Run:
     device: torch.device
     num_envs: int  # in this process; 0 if there is only a dataset
     seed: int
     dataset: Offline | None = None
+    ranks: Ranks = ALONE
+    goals: GoalTask | None = None  # for an algorithm that declares `relabels_goals`, if there is an environment
 
 
 class Clock(NamedTuple):
@@ -114,7 +133,24 @@ class Controller(Module, ABC):
 
     def with_options(self, search: Any = None, execute: int | None = None, reward: Any = None) -> "Controller":
         """A controller on the same weights that decides differently, for `Policy.with_options`."""
-        raise SettingError("search, execute and reward apply only to a flow policy, such as FMQ's. Leave them out.")
+        raise SettingError("search, execute and reward apply only to a flow policy. Leave them out.")
+
+    def ways_to_score(self) -> dict[str, dict[str, Any]]:
+        """The arguments of `with_options` for each way of acting whose score the command line prints, by name."""
+        return {"": {}}
+
+    def export_noise(self, deterministic: bool) -> tuple[int, ...] | None:
+        """The shape of a row of the noise that an exported policy takes, or None if it takes none.
+
+        A controller that cannot be exported as it is set up raises `SettingError` here, with the way out.
+        """
+        if not deterministic:
+            raise SettingError("Only the greedy policy can be exported. Use policy.with_options(deterministic=True).")
+        return None
+
+    def act_from_noise(self, obs: Tree, noise: Tensor) -> Tensor:
+        """The actions [rows, steps, size] that an exported policy gives, if it takes noise."""
+        raise NotImplementedError
 
 
 class Agent(Module, ABC):
@@ -123,6 +159,7 @@ class Agent(Module, ABC):
     controller: Controller
     off_policy: bool = False  # True lets updates run while a simulator steps, and so miss its newest transition
     round_steps: int = 1  # batches of steps during which nothing is due or annealed, so that they can be one graph
+    progress_figures: ClassVar[Mapping[str, str]] = {}  # metrics for the progress bar, each with its format
 
     @abstractmethod
     def observe(self, step: Step) -> None:
@@ -153,17 +190,78 @@ class Agent(Module, ABC):
         """More figures for a row of the log. This runs on the host, and may read tensors."""
         return {}
 
+    def add_networks(self, spec: Spec) -> None:
+        """For a subclass of a built-in agent: assign more modules to `self`, which its optimiser then trains too."""
+
+    def shape_reward(self, step: Step) -> Tensor:
+        """For a subclass of a built-in agent: the rewards [num_envs] to learn from. The log keeps the true ones."""
+        return step.reward
+
+
+def on_host(method: Method) -> Method:
+    """Mark a method that `due` yields as one that runs as it is: it is neither captured nor compiled."""
+    vars(method)["runs_on_host"] = True
+    return method
+
+
+def runs_on_host(work: Work) -> bool:
+    return getattr(work, "runs_on_host", False)
+
 
 class Algorithm(Protocol):
-    """Settings that build an agent.
-
-    Three members are optional: `default_num_envs`; `resolved(spec)`, which gives a copy with the settings that
-    depend on the spaces filled in; and `defaults_for(spec, num_envs, has_dataset)`, which gives a dict of the
-    defaults that follow the number of environments. A checkpoint records the settings with both filled in.
-    """
+    """Settings that build an agent. Any member of `Settings` may be added."""
 
     def controller(self, spec: Spec) -> Controller:
         """All that a saved policy needs, on the CPU."""
 
     def build(self, spec: Spec, run: Run) -> Agent:
         """The whole agent, on `run.device`."""
+
+
+class Abilities(NamedTuple):
+    learns_online: bool = True
+    takes_dataset: bool = False
+    pretrains: bool = False  # on that dataset alone
+    relabels_goals: bool = False
+
+
+class Settings(Checked):
+    """The base of the built-in algorithms, which holds the optional members of any algorithm with their defaults."""
+
+    default_num_envs: ClassVar[int] = 1
+    learning_only: ClassVar[tuple[str, ...]] = ()  # settings that may hold code, but that a policy does not need
+
+    def abilities(self, has_rewards: bool) -> Abilities:
+        """`has_rewards` is False for demonstrations without them."""
+        return Abilities()
+
+    def resolved(self, spec: Spec) -> Any:
+        """A copy with the defaults that depend on the spaces filled in."""
+        return self
+
+    def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
+        """The defaults that depend on the run too. A checkpoint keeps them."""
+        return {}
+
+    def frames_seen(self) -> int:
+        """How many observations the networks read at once."""
+        return 1
+
+    @classmethod
+    def upgraded(cls, settings: dict[str, Any], version: int, has_dataset: bool) -> dict[str, Any]:
+        """The settings in a file of an earlier format `version`, as today's would hold them."""
+        return settings
+
+
+def declared(algorithm: Any, member: str) -> Any:
+    """An algorithm's own version of a member of `Settings`, or else the default, bound to that algorithm."""
+    if hasattr(algorithm, member):
+        return getattr(algorithm, member)
+    default = getattr(Settings, member)
+    return functools.partial(default, algorithm) if callable(default) else default
+
+
+def settings_for_run(algorithm: Any, spec: Spec, run: Run) -> Any:
+    """The algorithm with every default filled in."""
+    defaults = declared(algorithm, "defaults_for")(spec, run.num_envs, run.dataset is not None)
+    return declared(fill_defaults(algorithm, defaults), "resolved")(spec)

@@ -7,8 +7,8 @@ from gymnasium.spaces import Box, Discrete
 from toys import IMAGE, Anything, Constant, Counter, assert_same, small_dqn, trainer
 
 import hotloop as hl
-from hotloop.agents.dqn import quantile_loss
 from hotloop.errors import SettingError, SpaceError
+from hotloop.losses import quantile_loss
 from hotloop.replay import Transitions
 
 
@@ -37,20 +37,19 @@ def batch(reward, discount, weights=(1.0,), next_legal=None, next_obs=0.0):
 def test_the_target(double, legal, next_value):
     agent = agent_with_tables([1, 3, 2], [30, 20, 10], double=double)
     mask = None if legal is None else torch.tensor([legal]).bool()
-    predicted, target = agent._predicted_and_target(batch([1.0], [0.5], next_legal=mask))
-    assert predicted.item() == 1 and target.item() == 1 + 0.5 * next_value
+    assert agent.q_target(batch([1.0], [0.5], next_legal=mask)).item() == 1 + 0.5 * next_value
 
 
 def test_a_terminal_observation_is_never_used():
     agent = agent_with_tables([1, 3], [30, 20])
-    assert agent._predicted_and_target(batch([1.0], [0.0], next_obs=np.nan))[1].item() == 1
+    assert agent.q_target(batch([1.0], [0.0], next_obs=np.nan)).item() == 1
 
 
 def test_weights_scale_the_loss_but_not_the_priorities(monkeypatch):
     agent = agent_with_tables([0, 0], [0, 0], alpha=1.0)
     monkeypatch.setattr(agent.replay, "draw", lambda size: batch([1.0, 3.0], [0.0, 0.0], weights=[1.0, 0.5]))
     assert agent.update()["loss"].item() == 2.75
-    assert agent.replay.tree.leaves[:2].tolist() == pytest.approx([1, 3], abs=1e-5)
+    assert agent.replay.sampler.sum_tree.leaves[:2].tolist() == pytest.approx([1, 3], abs=1e-5)
 
 
 def test_dueling_centres_the_advantages():

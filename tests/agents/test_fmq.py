@@ -123,7 +123,7 @@ def test_the_current_critics_choose_and_the_targets_evaluate(dataset, online, te
     agent.target = Planted(lambda a: (a, a + 4))
     agent.controller.online.fill_(online)
     batch = Chunks(None, None, torch.ones(2), torch.zeros(2, 3), torch.tensor([0.5, 0]), None, None, None)
-    assert agent._q_target(batch).tolist() == approx([1 + 0.5 * value, 1])
+    assert agent.q_target(batch).tolist() == approx([1 + 0.5 * value, 1])
 
 
 def test_chunks_play_open_loop_and_an_episodes_start_drops_the_rest(dataset):

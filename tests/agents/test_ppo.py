@@ -8,8 +8,8 @@ from torch import nn
 from toys import IMAGE, MIXED_ACTIONS, VECTOR, Anything, Constant, Counter, assert_same, small_dqn, small_ppo, trainer
 
 import hotloop as hl
-from hotloop.agents.ppo import clipped_surrogate
 from hotloop.errors import SettingError
+from hotloop.losses import clipped_surrogate
 
 RAW = {"normalize_observations": False, "normalize_returns": False}
 
@@ -27,7 +27,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation(terminates, last_tar
     run = trainer(Counter(2, terminates), algorithm)
     run.agent.controller.network.critic.weight0.data.fill_(3)  # the value of observation n is 3n
     run.train(3)
-    assert run.agent.lessons[:, 2].tolist() == [1 + 0.5 * last_target, last_target, 1 + 0.5 * 3]
+    assert run.agent.targets[:, 3].tolist() == [1 + 0.5 * last_target, last_target, 1 + 0.5 * 3]
 
 
 @pytest.mark.parametrize("recurrent", [False, True])

@@ -10,7 +10,7 @@ import pytest
 from toys import IMAGE, Anything, assert_same, random_play, trainer
 
 import hotloop as hl
-from hotloop.training.records import Task
+from hotloop.io.descriptions import Task
 
 CARTPOLE, PENDULUM = "hotloop/CartPole-v1", "hotloop/Pendulum-v1"
 OFF_POLICY = "batch_size", "updates_per_step", "learning_starts", "capacity"
@@ -77,7 +77,7 @@ def test_a_run_resumes_with_the_values_that_it_had_even_if_the_rule_changes(tmp_
     run = trainer(CARTPOLE, hl.PPO(hidden=(8,)), num_envs=64, total_steps=3 * 4096)
     run.train(5000)
     run.save(tmp_path)
-    assert json.dumps(run.policy.record()).count('"minibatch_size": 256') == 1
+    assert json.dumps(run.policy.to_json()).count('"minibatch_size": 256') == 1
     monkeypatch.setattr("hotloop.agents.ppo.MINIBATCH_ROWS_PER_ENV", 8)
     resumed = hl.Trainer.load(tmp_path, algorithm=hl.PPO(hidden=(8,)) if passed_again else None, progress=False)
     run.train(), resumed.train()

@@ -10,7 +10,7 @@ from toys import assert_same
 import hotloop as hl
 from hotloop.cli import main
 from hotloop.errors import EnvError
-from hotloop.training.run_folder import RunFolder
+from hotloop.io.run_folder import RunFolder
 
 
 class Killed(BaseException):

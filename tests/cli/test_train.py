@@ -14,8 +14,8 @@ import hotloop as hl
 from hotloop.cli import main
 from hotloop.cli.options import READING, Options
 from hotloop.cli.recipe import Recipe
+from hotloop.reports.statistics import bootstrap_interval, interquartile_mean
 from hotloop.testing.agreement import CASES
-from hotloop.training.statistics import bootstrap_interval, interquartile_mean
 
 
 def test_train_then_eval(cli, dqn):
@@ -31,12 +31,13 @@ def test_a_path_prints_as_it_was_typed(cli):
     assert hl.load_metrics(name)["steps"] == [2]
 
 
-@pytest.mark.parametrize("algorithm", [hl.DQN, hl.PPO, hl.FMQ, hl.MPC])
+@pytest.mark.parametrize("algorithm", [hl.DQN, hl.PPO, hl.SAC, hl.FMQ, hl.MPC])
 def test_every_setting_is_a_flag(capsys, algorithm):
     with pytest.raises(SystemExit):
         main(["train", algorithm.__name__.lower(), "--help"])
     text, names = capsys.readouterr().out, {field.name for field in dataclasses.fields(algorithm)}
-    assert {name for name in names if f"--{name.replace('_', '-')}" not in text} <= {"encoder"}
+    code = {"encoder", "head", "actor_head", "critic_head"}
+    assert {name for name in names if f"--{name.replace('_', '-')}" not in text} <= code
     assert not names & {field.name for field in dataclasses.fields(Options)}
 
 
@@ -56,7 +57,8 @@ def test_every_option_of_the_trainer_and_the_reader_is_a_flag():
     [
         ("train dqn CartPol-v1", "CartPole"),
         ("train dqn CartPol-v1 --seeds 0 1", "CartPole"),
-        ("train sac CartPole-v1", "dqn, ppo, fmq, mpc"),
+        ("train td3 CartPole-v1", "dqn, ppo, sac, fmq, mpc"),
+        ("train sac CartPole-v1", "SAC needs Box actions"),
         ("train dqn", "nothing to learn from"),
         ("train dqn Pendulum-v1", "Discrete"),
         ("train dqn CartPole-v1 --gamma 2", "gamma"),
@@ -144,7 +146,7 @@ def test_the_full_doctor_compares_every_agent_captured_with_eager(cli):
 
 
 def test_the_full_doctor_reports_a_failure_with_its_traceback(monkeypatch, capsys):
-    monkeypatch.setattr("hotloop.cli.doctor._AGENTS", ["No such agent"])
+    monkeypatch.setattr("hotloop.cli.doctor.CASES", ["No such agent"])
     assert main(["doctor", "--full", "--device", "cpu"]) == 1
     assert "KeyError: 'No such agent'" in capsys.readouterr().out.partition("No such agent failed:")[2]
 
@@ -161,3 +163,18 @@ def test_a_thousand_environments_make_updates_and_resume_under_seeds(cli):
 def test_the_default_length_gives_each_of_many_environments_a_thousand_steps():
     config = {"algorithm": "ppo", "env": "hotloop/CartPole-v1", "num_envs": 4096, "settings": {}}
     assert Recipe.of(config).trainer().total_steps == 4_096_000
+
+
+def test_sac_draws_on_a_dataset_without_pretraining_and_its_run_can_be_repeated(cli, demos):
+    sizes = "--steps 30 --learning-starts 10 --hidden 8 --capacity 50 --episodes 1"
+    assert "pretraining" not in cli(f"train sac Pendulum-v1 --dataset {demos} {sizes} --run-dir first").err
+    cli("train --config first/run.toml --run-dir second")
+    assert len({hl.load_policy(f"{run}/checkpoint").value([1, 0, 0]) for run in ("first", "second")}) == 1
+
+
+def test_hindsight_is_a_flag_or_a_table(refusal):
+    assert "achieved_goal" in refusal("train sac Pendulum-v1 --hindsight")
+    Path("her.toml").write_text('[settings.hindsight]\nstrategy = "final"')
+    assert "achieved_goal" in refusal("train dqn CartPole-v1 --config her.toml")
+    Path("her.toml").write_text('[settings.hindsight]\nreward = "os.system"')
+    assert "reward must be a function" in refusal("train dqn CartPole-v1 --config her.toml")

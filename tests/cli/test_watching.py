@@ -8,8 +8,8 @@ from toys import Counter, small_dqn, trainer
 
 import hotloop as hl
 from hotloop.cli import evaluate
-from hotloop.training import timing
-from hotloop.training.plots import quartiles
+from hotloop.reports import timing
+from hotloop.reports.plots import quartiles
 
 
 def test_each_search_reaches_the_policy_with_its_settings(cli, refusal, fmq, monkeypatch):
@@ -79,7 +79,7 @@ def test_time_is_charged_to_the_part_that_spent_it(monkeypatch):
     monkeypatch.setattr(Counter, "step", spending(3, Counter.step))
     run = trainer(Counter, small_dqn(updates_per_step=0.5), num_envs=2, total_steps=100)
     run.agent.update = spending(8, run.agent.update)
-    run.env._upload = spending(1, run.env._upload)
+    run.env.upload = spending(1, run.env.upload)
     found = timing.time_training(run, seconds=60)
     assert found.parts == dict.fromkeys(timing.PARTS, 0) | {"environment": 3, "update": 4, "transfer": 0.5}
     assert (found.steps_per_second, found.updates_per_second) == pytest.approx((1 / 7.5, 1 / 15))

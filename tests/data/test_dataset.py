@@ -9,8 +9,8 @@ from hotloop.cli.inspect import Inspect
 from hotloop.contract import Run, Spec, Step
 from hotloop.data import OfflineDataset, load_dataset
 from hotloop.errors import DatasetError, HotloopWarning, SettingError, SlotError
+from hotloop.policies.recording import record
 from hotloop.replay.chunks import ChunkReplay
-from hotloop.training.recording import record
 
 LINE = Box(-np.inf, np.inf, (1,))
 

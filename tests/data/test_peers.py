@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from hotloop.data import OfflineDataset, load_dataset
-from hotloop.training.recording import record
+from hotloop.policies.recording import record
 from hotloop.trees import tree_items, tree_map
 
 OBSERVATIONS = Dict(

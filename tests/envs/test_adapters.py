@@ -76,7 +76,7 @@ def test_no_filler_row_reaches_the_replay_or_a_normaliser(mode):
     ppo = trainer(counters("wrapped", mode), small_ppo(rollout_steps=12))
     ppo.train(24)
     moments, with_fillers = ppo.agent.controller.normalizer.parts[0], mode is AutoresetMode.NEXT_STEP
-    assert moments.count == (17 if with_fillers else 24) == ppo.agent.lessons[:, 3].count_nonzero()
+    assert moments.count == (17 if with_fillers else 24) == ppo.agent.targets[:, 3].count_nonzero()
     assert moments.mean.item() == pytest.approx(13 / 17 if with_fillers else 18 / 24)
 
 
@@ -113,7 +113,7 @@ def test_atari_frames_are_stored_once_and_stacked():
     with trainer("ALE/Pong-v5", hl.DQN(capacity=200, learning_starts=40, batch_size=4), num_envs=2) as run:
         assert run.train(64)["updates"] == 6
         replay = run.agent.replay
-    assert replay.fields.tree["obs"].nbytes < 1.1 * 200 * 84 * 84
+    assert replay.online.fields.tensors["obs"].nbytes < 1.1 * 200 * 84 * 84
     assert replay.sample(3).obs.shape == (3, 4, 1, 84, 84) and replay.sample(3).obs.dtype == torch.uint8
 
 

@@ -103,7 +103,10 @@ def test_bad_scenarios_are_named(tmp_path):
         Doom("VizdoomBasik-v1")
     with pytest.raises(EnvError, match="no Doom scenario file"):
         Doom(tmp_path / "absent.cfg")
-    for text, message in (("living_reward = lots", "did not understand"), ("doom_scenario_path = x.wad", r"x\.wad")):
+    for text, message in (
+        ("living_reward = uniforms", "did not understand"),
+        ("doom_scenario_path = x.wad", r"x\.wad"),
+    ):
         (tmp_path / "bad.cfg").write_text(f"{CONFIG}\n{text}\n")
         with pytest.raises(EnvError, match=message):
             Doom(tmp_path / "bad.cfg")

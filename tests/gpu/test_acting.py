@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from toys import assert_same, small_dqn, trainer
 
 import hotloop as hl
+from hotloop.policies.acting import MOST_GRAPHS
 from hotloop.testing.agreement import graphs_for
-from hotloop.training.acting import MOST_GRAPHS
 from hotloop.trees import tree_map
 
 pytestmark = pytest.mark.usefixtures("as_on_card")

@@ -7,8 +7,8 @@ from toys import assert_same, gradient_error, small_dqn, trainer
 
 import hotloop as hl
 from hotloop.errors import CompileError
-from hotloop.runtime import compiled
-from hotloop.runtime.graphs import Captured
+from hotloop.graphs import compiled
+from hotloop.graphs.capture import Captured
 from hotloop.testing.agreement import count_graphs, graphs_for
 from hotloop.testing.recorded import Recorded
 
@@ -131,7 +131,7 @@ def test_an_operation_with_a_list_among_its_results_is_run_anew_on_every_call(wi
 @pytest.mark.parametrize("name", CASES)
 def test_inductor_generates_cuda_kernels_that_build_for_an_h100(name, monkeypatch):
     pytest.importorskip("triton")
-    from hotloop.testing.cuda_codegen import generate_for_cuda
+    from hotloop.graphs.cuda_codegen import generate_for_cuda
 
     def generate(graph, inputs, inner, options):
         generated.append(generate_for_cuda(graph, inputs, options, build=True))
@@ -147,7 +147,7 @@ def test_inductor_generates_cuda_kernels_that_build_for_an_h100(name, monkeypatc
 @pytest.mark.slow
 def test_that_generation_refuses_a_tensor_that_would_stay_on_the_cpu():
     pytest.importorskip("triton")
-    from hotloop.testing.cuda_codegen import generate_for_cuda
+    from hotloop.graphs.cuda_codegen import generate_for_cuda
 
     graph = torch.fx.Graph()
     steps = graph.call_function(torch.ops.aten.arange.default, (8,))

@@ -11,7 +11,7 @@ from toys import IMAGE, Anything, Walk, assert_same, gradient_error, small_dqn, 
 import hotloop as hl
 from hotloop.envs.singles import SingleEnvs
 from hotloop.errors import CaptureError
-from hotloop.runtime.graphs import CALLS_PER_GRAPH, WARM_UP_CALLS
+from hotloop.graphs.capture import CALLS_PER_GRAPH, WARM_UP_CALLS
 from hotloop.testing.agreement import graphs_for
 
 

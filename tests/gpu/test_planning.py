@@ -9,7 +9,7 @@ from toys import VECTOR, Anything, Walk, assert_same, savable_cartpole, trainer
 
 import hotloop as hl
 from hotloop.planning import CEM, RandomShooting, WorldModel
-from hotloop.runtime.seeds import seeded
+from hotloop.system.seeds import seeded
 from hotloop.testing.agreement import count_graphs, graphs_for
 
 PLANNERS = {

@@ -27,7 +27,7 @@ def draws(replay, count, batch=1000):
 
 
 def total(replay):
-    return replay.tree.sums[-1].item()
+    return replay.sampler.sum_tree.sums[-1].item()
 
 
 def test_insert_sample_update_cycle(device):
@@ -38,7 +38,7 @@ def test_insert_sample_update_cycle(device):
     assert len(replay) == 200 and sample.weights.device == sample.data["obs"].device == device
     assert_same(sample.data, {name: torch.as_tensor(x)[sample.indices.cpu()] for name, x in rows.items()})
     replay.update_priorities(sample, -sample.data["action"].float())
-    assert_same(replay.tree.leaves[sample.indices], (sample.indices + 1e-6) ** 0.6, 1e-6)
+    assert_same(replay.sampler.sum_tree.leaves[sample.indices], (sample.indices + 1e-6) ** 0.6, 1e-6)
 
 
 def test_one_high_priority_is_drawn_more(device):
@@ -65,7 +65,7 @@ def test_weights_lie_in_the_unit_interval_with_maximum_one(device, batch):
     replay.update_priorities(np.arange(200), np.linspace(1, 10, 200))
     for _ in range(30):
         sample = replay.sample(batch)
-        leaves = replay.tree.leaves[sample.indices]
+        leaves = replay.sampler.sum_tree.leaves[sample.indices]
         assert sample.weights.max() == 1 and sample.weights.min() > 0
         assert_same(sample.weights, (leaves.min() / leaves) ** 0.4, 1e-5)
 
@@ -110,7 +110,7 @@ def test_the_largest_of_repeated_indices_wins_every_time(device, repeats):
     for _ in range(1000):
         replay.update_priorities(sample, errors * 2)
         replay.update_priorities(sample, errors)
-        totals.append(replay.tree.sums[-1].clone())
+        totals.append(replay.sampler.sum_tree.sums[-1].clone())
     assert torch.stack(totals).unique().tolist() == [10]
 
 
@@ -118,7 +118,9 @@ def test_sums_do_not_drift(device):
     replay = numbered(1024, device, **EXACT)
     for i in range(10_000):
         replay.update_priorities(replay.sample(8), torch.full((8,), 1e-3 if i % 2 else 1e6, device=device))
-    assert_same(replay.tree.sums[:FAN_OUT], replay.tree.leaves.view(-1, FAN_OUT).double().sum(1), 1e-12)
+    assert_same(
+        replay.sampler.sum_tree.sums[:FAN_OUT], replay.sampler.sum_tree.leaves.view(-1, FAN_OUT).double().sum(1), 1e-12
+    )
     replay.update_priorities(np.arange(1024), np.ones(1024))
     assert total(replay) == 1024 and replay.sample(1024).indices.tolist() == list(range(1024))
 
@@ -138,7 +140,7 @@ def test_a_non_finite_priority_is_skipped_and_reported(device, bad, alpha):
         replay.update_priorities([1], [bad])
         replay.check()
     replay.update_priorities([1], [-2.0])
-    assert total(replay) == 4 + alpha and replay.tree.largest.item() == 1 + alpha
+    assert total(replay) == 4 + alpha and replay.sampler.sum_tree.largest.item() == 1 + alpha
 
 
 def test_a_non_finite_priority_is_reported_without_asking(device):
@@ -154,7 +156,7 @@ def test_a_late_update_skips_overwritten_rows(device):
     sample = replay.sample(4)
     replay.add({"n": [7, 8]})
     replay.update_priorities(sample, torch.full((4,), 0.25))
-    assert replay.tree.leaves[:4].tolist() == [1, 0.25, 0.25, 1]
+    assert replay.sampler.sum_tree.leaves[:4].tolist() == [1, 0.25, 0.25, 1]
     replay.add({"n": [9, 10, 11, 12]})
     replay.update_priorities(sample, torch.full((4,), 0.001))
     assert total(replay) == 4
@@ -165,7 +167,7 @@ def test_new_rows_get_the_largest_priority_with_alpha_applied_once(device):
     replay.update_priorities([0], [6.25])
     replay.update_priorities([0], [1.0])
     replay.add({"n": [2]})
-    assert replay.tree.leaves[2].item() == 2.5
+    assert replay.sampler.sum_tree.leaves[2].item() == 2.5
 
 
 def test_a_captured_loop_equals_an_eager_one(device):

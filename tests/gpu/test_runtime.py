@@ -10,7 +10,7 @@ from toys import assert_same, snapshot
 
 import hotloop as hl
 from hotloop.errors import CaptureError, DeviceError, NonFiniteError
-from hotloop.runtime.guard import opaque
+from hotloop.graphs.guard import opaque
 from hotloop.testing.agreement import graphs_for
 
 
@@ -88,7 +88,7 @@ def test_the_guard_names_the_operation_and_its_line_and_passes_the_forms_that_do
 
 
 def test_cuda_itself_names_a_wait_that_no_rule_does(cuda, monkeypatch):
-    monkeypatch.setattr("hotloop.runtime.rules._OPERATIONS", {})
+    monkeypatch.setattr("hotloop.graphs.rules._OPERATIONS", {})
     x = torch.eye(3, device=cuda)
     step = hl.capture(lambda: torch.linalg.eigh(x))
     step()
@@ -217,3 +217,66 @@ def test_an_optimiser_that_has_lost_its_parameters_says_so(device):
     first, _ = hl.Adam(network.parameters()), hl.Adam(network.parameters())
     with pytest.raises(DeviceError, match="another optimiser"):
         first.minimize(network(x).sum())
+
+
+def test_groups_and_weight_decay_equal_torchs_adamw_and_follow_one_schedule(device, as_on_card):
+    ours, x = network_and_data(device)
+    theirs = copy.deepcopy(ours)
+
+    def groups(network):
+        return [
+            {"params": network[0].parameters(), "lr": 1e-4, "weight_decay": 0},
+            {"params": network[2:].parameters()},
+        ]
+
+    optimizer, peer = (
+        kind(groups(net), 1e-2, weight_decay=0.5) for kind, net in ((hl.Adam, ours), (torch.optim.AdamW, theirs))
+    )
+    schedule = torch.optim.lr_scheduler.ExponentialLR(peer, 0.8)
+    step = graphs_for(device)(lambda: optimizer.minimize((ours(x) - 1).square().mean()))
+    for _ in range(8):
+        peer.zero_grad()
+        (theirs(x) - 1).square().mean().backward()
+        step(), peer.step(), schedule.step(), optimizer.lr.mul_(0.8)
+    assert_same(ours.state_dict(), theirs.state_dict(), 2e-5)
+
+
+def test_moments_are_saved_by_name_so_the_order_of_the_parameters_does_not_matter(device):
+    first, x = network_and_data(device)
+    forwards = hl.Adam(first.named_parameters())
+    forwards.minimize(first(x).square().mean())
+    second = copy.deepcopy(first)
+    backwards = hl.Adam(reversed([*second.named_parameters()]))
+    backwards.load_state_dict(forwards.state_dict())
+    forwards.minimize(first(x).square().mean()), backwards.minimize(second(x).square().mean())
+    assert_same(second.state_dict(), first.state_dict(), 1e-7)
+    assert not backwards.mean.equal(forwards.mean)
+
+
+def test_a_rule_of_ones_own_equals_torchs_sgd_and_skips_a_bad_gradient(device):
+    class Momentum(hl.optim.Optimizer):
+        def rule(self, gradient, mean, square):
+            return 0.9 * mean + gradient, 0.9 * mean + gradient, square
+
+    ours, x = network_and_data(device)
+    theirs = copy.deepcopy(ours)
+    optimizer, peer = Momentum(ours.parameters(), 0.01), torch.optim.SGD(theirs.parameters(), 0.01, momentum=0.9)
+    step = graphs_for(device)(lambda x: optimizer.minimize(ours(x).square().mean()))
+    for _ in range(6):
+        peer.zero_grad()
+        theirs(x).square().mean().backward()
+        step(x), step(x * torch.nan), peer.step()
+    assert_same(ours.state_dict(), theirs.state_dict(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("groups", "lr", "cause"),
+    [
+        (lambda weight: [{"params": [weight]}] * 2, 1e-3, "in two"),
+        (lambda weight: [{"params": [weight], "betas": (0, 0)}], 1e-3, "no setting 'betas'"),
+        (lambda weight: [{"params": [weight], "lr": 1}], 0, "must be above 0"),
+    ],
+)
+def test_bad_groups_are_refused(groups, lr, cause):
+    with pytest.raises(hl.errors.SettingError, match=cause):
+        hl.Adam(groups(nn.Parameter(torch.zeros(3))), lr)

@@ -93,7 +93,7 @@ def test_the_eager_replay_makes_no_host_sync(cuda):
         replay.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert replay.tree.largest.item() > 1
+    assert replay.sampler.sum_tree.largest.item() > 1
 
 
 def test_dqn_learns_cartpole(device):
@@ -155,7 +155,7 @@ def test_a_resumed_run_equals_the_unbroken_one(device, algorithm, tmp_path):
 def test_loading_a_state_reaches_the_captured_update(device):
     run = trainer(savable_cartpole, small_dqn(), device=device, capture=graphs_for(device))
     run.train(100)
-    update, saved = run.engine._work[run.agent.update][1], snapshot(run.agent)
+    update, saved = run.engine.learner.prepared[run.agent.update][1], snapshot(run.agent)
     update()
     expected = snapshot(run.agent)
     update()

@@ -80,4 +80,4 @@ def test_triton_equals_the_reference_in_the_interpreter():
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_triton_compiles(architecture):
     compiled = triton_check("compile", architecture, interpret="0").split()
-    assert compiled == ["_append", "_find", "_look_ahead", "_sum_top", "_weigh", "_write"]
+    assert compiled == ["_append", "_find", "_find_live", "_look_ahead", "_sum_top", "_weigh", "_write"]

@@ -9,7 +9,7 @@ import hotloop as hl
 from hotloop.errors import PlanningError
 from hotloop.planning import WorldModel
 from hotloop.planning.world_model import LEAST_DEVIATION, MOST_DEVIATION
-from hotloop.runtime.seeds import seeded
+from hotloop.system.seeds import seeded
 
 
 def transitions(rows):

@@ -12,7 +12,18 @@ from hotloop import cli
 
 PINNED = Path(__file__).with_suffix(".txt")
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
-COMMANDS = ["train dqn", "train ppo", "train fmq", "train mpc", "bench dqn", "eval", "plot", "inspect", "doctor"]
+COMMANDS = [
+    "train dqn",
+    "train ppo",
+    "train sac",
+    "train fmq",
+    "train mpc",
+    "bench dqn",
+    "eval",
+    "plot",
+    "inspect",
+    "doctor",
+]
 
 
 def documented():

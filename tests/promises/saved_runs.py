@@ -1,4 +1,4 @@
-"""The runs whose files every later version must open. They use only what the first release had."""
+"""The runs whose files every later version must open."""
 
 import math
 from dataclasses import dataclass
@@ -34,6 +34,27 @@ class Dial(hl.envs.DeviceTask):
     def observe(self, state):
         waves = (state + torch.arange(72, device=self.device)).sin().view(-1, 2, 6, 6)
         return {"camera": (127 + 127 * waves).to(torch.uint8), "angle": state, "side": (state[:, 0] > 0).long()}
+
+
+class Walk(hl.envs.DeviceTask):
+    """A step to the left or the right, towards a goal."""
+
+    observation_space = Dict(achieved_goal=Box(-9, 9, (1,)), desired_goal=Box(-9, 9, (1,)))
+    action_space, time_limit, start_noise = Discrete(2), 5, 2
+
+    def start(self, noise):
+        return (4 * noise).floor()
+
+    def advance(self, state, action):
+        place, goal = state[:, :1] + 2 * action[:, None] - 1, state[:, 1:]
+        reward = self.compute_reward(place, goal, {})
+        return torch.cat([place, goal], 1), reward, reward == 0
+
+    def observe(self, state):
+        return {"achieved_goal": state[:, :1], "desired_goal": state[:, 1:]}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -(achieved_goal != desired_goal)[:, 0].float()
 
 
 class SmallConvNet(nn.Module):
@@ -131,6 +152,10 @@ RUNS = {
     # With many environments, and with none of the settings given that now follow their number.
     "fmq-defaults": SavedRun(PENDULUM, hl.FMQ(hidden=(4,), capacity=300, candidates=2), num_envs=128, steps=1024),
     "own-agent": SavedRun(PENDULUM, Greedy(), holds_code=True),
+    # Format 1 has none of these.
+    "sac": SavedRun(PENDULUM, hl.SAC(**REPLAY, n_step=2, prioritized=True), has_dataset=True),
+    "sac-flash": SavedRun(PENDULUM, hl.SAC.flash(**REPLAY | {"hidden": (8,)})),
+    "dqn-hindsight": SavedRun(Walk, hl.DQN(**DQN, hindsight=True), holds_code=True),
 }
 
 

@@ -22,7 +22,7 @@ def write(run, folder, dataset):
         "total_steps": 2 * run.steps - 4,
     }
     trainer = hl.Trainer(run.env, run.algorithm, **options, **OPTIONS)
-    if run.has_dataset:
+    if run.has_dataset and run.algorithm.abilities(has_rewards=True).pretrains:
         trainer.pretrain(5)
     trainer.train(run.steps)
     trainer.save(folder / "checkpoint")

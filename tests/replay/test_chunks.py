@@ -5,7 +5,7 @@ from gymnasium.spaces import Box
 from toys import VECTOR
 
 from hotloop.contract import Offline, Run, Spec, Step
-from hotloop.replay.chunks import ChunkReplay, offline_chunks
+from hotloop.replay import ChunkReplay, Store, action_chunk
 
 SPEC = Spec(VECTOR, Box(-np.inf, np.inf, (1,)))
 
@@ -32,7 +32,8 @@ def counting(live, terminal=(), rewards=None):
     ids=["no end", "terminated last", "truncated last", "terminated early", "solved, going on", "truncated early"],
 )
 def test_a_window_stops_at_an_end(live, terminal, target, valid, weight):
-    chunks = offline_chunks(counting(live, terminal, [1.0, 2, 4, 100, 100]), torch.tensor([0]), 3, 0.5)
+    store = Store.from_dataset(counting(live, terminal, [1.0, 2, 4, 100, 100]), torch.device("cpu"))
+    chunks = action_chunk(store.window(torch.tensor([0]), after=3), 0.5)
     assert chunks.reward + chunks.discount * 8 == target and chunks.weight == weight
     assert chunks.valid.tolist() == [valid] and chunks.next_obs == sum(valid)
     assert chunks.action.tolist() == [[0, 1, sum(valid) - 1]]

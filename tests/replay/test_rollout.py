@@ -3,7 +3,8 @@ import torch
 from toys import assert_same
 
 from hotloop.errors import CapacityError
-from hotloop.replay.rollout import Rollout, generalized_advantages
+from hotloop.losses import generalized_advantages
+from hotloop.replay.rollout import Rollout
 
 
 @pytest.mark.parametrize(("terminates", "expected"), [(False, [1.75, 3, 2]), (True, [1.25, 1, 2])])

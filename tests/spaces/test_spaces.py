@@ -8,7 +8,7 @@ from toys import MIXED_ACTIONS, NESTED
 
 from hotloop.errors import SpaceError
 from hotloop.spaces import ActionCodec, ObservationCodec, extract_action, rescale
-from hotloop.spaces.structure import space_from_record, space_record
+from hotloop.spaces.structure import space_from_json, space_to_json
 
 CPU = torch.device("cpu")
 LOW, HIGH = np.float32([-2, 0]), np.float32([2, 10])
@@ -87,6 +87,6 @@ def test_an_unsupported_space_is_named_by_its_key():
 
 @pytest.mark.parametrize("space", [NESTED, MIXED_ACTIONS, Box(-np.inf, HIGH), MultiBinary([2, 3])])
 def test_a_space_survives_json(space):
-    record = space_record(space)
-    rebuilt = space_from_record(json.loads(json.dumps(record)))
-    assert space_record(rebuilt) == record and all(rebuilt.sample() in space for _ in range(5))
+    record = space_to_json(space)
+    rebuilt = space_from_json(json.loads(json.dumps(record)))
+    assert space_to_json(rebuilt) == record and all(rebuilt.sample() in space for _ in range(5))

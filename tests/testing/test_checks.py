@@ -34,9 +34,16 @@ def test_fmq_passes_in_both_phases():
     assert check_agent(algorithm, "hotloop/Pendulum-v1", steps=12, dataset=random_play()) is None
 
 
-def test_the_sac_example_passes():
-    sac = runpy.run_path(Path(__file__).parents[2] / "examples" / "sac.py")["SAC"]
-    assert check_agent(sac(hidden=(8,), learning_starts=4, capacity=50), "Pendulum-v1", steps=16) is None
+@pytest.mark.parametrize(
+    ("file", "name", "settings", "steps"),
+    [
+        ("td3", "TD3", {"learning_starts": 4, "capacity": 50}, 20),
+        ("ppo_intrinsic_reward", "CuriousPPO", {"rollout_steps": 2, "minibatch_size": 16, "epochs": 1}, 112),
+    ],
+)
+def test_the_examples_pass(file, name, settings, steps):
+    algorithm = runpy.run_path(Path(__file__).parents[2] / "examples" / f"{file}.py")[name]
+    assert check_agent(algorithm(hidden=(8,), **settings), "Pendulum-v1", steps=steps) is None
 
 
 class HostRead(DQNAgent):

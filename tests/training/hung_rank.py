@@ -6,8 +6,8 @@ import time
 import torch
 from toys import small_ppo, trainer
 
-from hotloop.runtime import ranks
-from hotloop.runtime.graphs import Captured
+from hotloop.graphs.capture import Captured
+from hotloop.system import ranks
 
 
 class WaitsInNccl(Captured):

@@ -3,20 +3,23 @@
 import os
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from toys import random_play, small_dqn, small_fmq, small_mpc, small_ppo, trainer
+from toys import random_play, small_dqn, small_fmq, small_mpc, small_ppo, small_sac, trainer
 
 import hotloop as hl
 from hotloop.errors import RankError
-from hotloop.runtime.neighbours import LARGEST_BYTES
+from hotloop.system.ranks import ALONE
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 CASES = {
     "dqn": ("hotloop/CartPole-v1", small_dqn(), None),
     "ppo": ("hotloop/CartPole-v1", small_ppo(), None),
+    "sac": ("hotloop/Pendulum-v1", small_sac(updates_per_step=0.1), None),
+    "flash": ("hotloop/Pendulum-v1", small_sac(recipe="flash", updates_per_step=0.1), None),
     "fmq": ("hotloop/Pendulum-v1", small_fmq(updates_per_step=0.1), random_play()),
     "mpc": ("hotloop/Pendulum-v1", small_mpc(), None),
 }
@@ -49,11 +52,21 @@ def one_gradient():
     report("gradient", batch.data | {"gradient": agent.optimizer.mean})
 
 
+def late_optimisers():
+    run = trainer("CartPole-v1", small_dqn(), total_steps=200)
+    run.agent.optimizer = hl.Adam(run.agent.controller.parameters())
+    run.train(100)
+    report("late", run.agent.controller.state_dict())
+    run.agent.optimizer.ranks = ALONE
+    with warnings.catch_warnings(record=True) as caught:
+        run.train()
+    (FOLDER / f"drift-{RANK}").write_text(str([str(warning.message) for warning in caught]))
+
+
 def sums():
     ranks = trainer("CartPole-v1", small_dqn()).ranks
-    assert ranks.nearby is not None
-    sizes = 0, 3, LARGEST_BYTES // 8, LARGEST_BYTES  # the third overflows a socket's buffer, and the last takes Gloo
-    totals = {str(size): ranks.sum_(torch.arange(size, dtype=torch.float64) * (RANK + 1)) for size in sizes}
+    sizes = 0, 3, 2**15, 2**18
+    totals = {str(size): ranks.all_reduce(torch.arange(size, dtype=torch.float64) * (RANK + 1)) for size in sizes}
     report("sums", totals | {"largest": torch.tensor(ranks.largest(-5 + RANK))})
 
 
@@ -84,6 +97,7 @@ torch.set_num_threads(1)
 for name, case in CASES.items():
     train_save_and_resume(name, *case)
 one_gradient()
+late_optimisers()
 sums()
 refusals()
 lose_a_rank()

@@ -14,8 +14,8 @@ from toys import Counter, Walk, assert_same, savable_cartpole, small_dqn, small_
 
 import hotloop as hl
 from hotloop.errors import CheckpointError, SpaceError
-from hotloop.training import archive
-from hotloop.training.records import pack, unpack
+from hotloop.io import archive
+from hotloop.io.descriptions import pack, unpack
 
 load = partial(hl.Trainer.load, device="cpu", progress=False)
 
@@ -49,7 +49,7 @@ def test_runs_resumed_in_a_new_process_equal_the_unbroken_ones(tmp_path):
     for name, run in unbroken.items():
         run.save(tmp_path / "unbroken")
         ours, theirs = archive.Archive(tmp_path / name), archive.Archive(tmp_path / "unbroken")
-        assert ours.record["trainer"] == theirs.record["trainer"]
+        assert ours.manifest["trainer"] == theirs.manifest["trainer"]
         for group in ("policy", "rank0"):
             assert_same(ours.read(group), theirs.read(group))
 
@@ -72,7 +72,8 @@ def test_otherwise_episodes_restart_and_nothing_is_learned_across_the_gap(tmp_pa
             runs.append(load(tmp_path, env))
         runs[-1].train()
     assert runs[0].agent.replay.sample(8).next_obs.flatten().tolist() == [3, 4, 4, 4] * 2
-    assert runs[1].agent.rows.truncated.nonzero().tolist() == [[3]] and runs[1].agent.rows.next_obs[3] == 4
+    assert runs[1].agent.rows.truncated.nonzero().tolist() == [[3]]
+    assert runs[1].agent.rows.final_value[3] != 0
 
 
 def test_schedules_carry_on_through_repeated_loads(tmp_path):
@@ -156,8 +157,8 @@ class Explosive:
 
 def test_foreign_and_newer_checkpoints_are_refused(saved, tmp_path):
     manifest = tmp_path / "hotloop.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(CheckpointError, match=r"version 2.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": archive.VERSION + 1}))
+    with pytest.raises(CheckpointError, match=r"version 3.*Upgrade"):
         load(tmp_path)
     manifest.write_text("[1]")
     with pytest.raises(CheckpointError, match="not written by hotloop"):

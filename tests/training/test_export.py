@@ -6,7 +6,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.vector.utils import batch_space
-from toys import MIXED_ACTIONS, NESTED, Anything, small_dqn, small_ppo, trainer
+from toys import MIXED_ACTIONS, NESTED, Anything, small_dqn, small_ppo, small_sac, trainer
 
 import hotloop as hl
 from hotloop.errors import SettingError
@@ -108,3 +108,14 @@ def test_what_cannot_be_exported_is_refused(tmp_path, algorithm, options, cause)
     with pytest.raises(SettingError, match=cause):
         policy.export_onnx(tmp_path / "policy.onnx")
     assert not list(tmp_path.iterdir())
+
+
+class Reshaping(torch.nn.Module):
+    def forward(self, x):
+        return x.reshape(len(x), -1)
+
+
+@pytest.mark.parametrize("settings", [{"frame_stack": 2}, {"recipe": "flash"}, {"encoder": lambda space: Reshaping()}])
+def test_sac_also_with_an_encoder_that_calls_len(tmp_path, settings):
+    policy = trained(small_sac(**settings), FAR_FROM_STANDARD if "recipe" not in settings else Box(-1, 1, (3,)), ARM)
+    assert_plays_alike(policy, exported(policy, tmp_path))

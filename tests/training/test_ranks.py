@@ -3,9 +3,7 @@
 import os
 import subprocess
 import sys
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,10 +13,9 @@ from toys import assert_same, random_play, small_dqn, trainer
 
 import hotloop as hl
 from hotloop.errors import RankError
+from hotloop.io.descriptions import Task
 from hotloop.replay import Transitions
-from hotloop.runtime.neighbours import Neighbours
-from hotloop.runtime.ranks import Ranks
-from hotloop.training.records import Task
+from hotloop.system.ranks import Ranks
 from hotloop.training.shards import shard_of
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -41,39 +38,31 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["dqn", "ppo", "fmq", "mpc"])
+@pytest.mark.parametrize("name", ["dqn", "ppo", "sac", "flash", "fmq", "mpc"])
 def test_ranks_keep_the_same_policy_on_their_own_data_and_resume_exactly(folder, name):
     first, second = (load_file(folder / f"{name}-{rank}") for rank in (0, 1))
-    shared = [key for key in first if key.startswith(("controller.", "optimizer."))]
-    assert first["optimizer.steps"] > 0 and all(torch.equal(first[key], second[key]) for key in shared)
+    shared = [key for key in first if key.startswith(("controller.", "optimizer.", "critic_optimizer."))]
+    shared = [key for key in shared if "running_" not in key]  # BatchNorm's statistics are each rank's own
+    assert any(first[key] > 0 for key in shared if key.endswith("steps")) and all(
+        torch.equal(first[key], second[key]) for key in shared
+    )
     assert not any(torch.equal(first[key], second[key]) for key in first if key.endswith("tree/obs"))
     for rank, state in enumerate((first, second)):
         assert_same(load_file(folder / f"{name}-resumed-{rank}"), state)
     assert hl.load_metrics(folder / name)["steps"].tolist()[-5:] == [64, 128, 136, 192, 256]
 
 
-def test_sums_are_right_by_socket_and_by_gloo(folder):
+def test_sums_are_right(folder):
     for rank in (0, 1):
         totals = load_file(folder / f"sums-{rank}")
         assert totals.pop("largest") == -4 and len(totals) == 4
         assert_same(totals, {size: 3 * torch.arange(int(size), dtype=torch.float64) for size in totals})
 
 
-def test_a_silent_neighbour_is_given_up():
-    meeting, addresses = threading.Barrier(2), [None, None]
-
-    def join(index):
-        def gather(address):
-            addresses[index] = address
-            meeting.wait()
-            return addresses
-
-        return Ranks(index, 2, nearby=Neighbours(index, 2, gather, timeout=1))
-
-    with ThreadPoolExecutor(2) as pool:
-        first, _silent = pool.map(join, (0, 1))
-    with pytest.raises(RankError, match=r"stopped answering.*timed out"):
-        first.sum_(torch.ones(2))
+def test_an_optimiser_that_is_built_late_averages_too_and_one_that_cannot_is_noticed(folder):
+    first, second = (load_file(folder / f"late-{rank}") for rank in (0, 1))
+    assert_same(first, second)
+    assert "weights differ" in (folder / "drift-0").read_text()
 
 
 def test_normalisers_see_every_rank(folder):

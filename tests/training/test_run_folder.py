@@ -12,7 +12,7 @@ from toys import assert_same, small_dqn, small_ppo, trainer
 
 import hotloop as hl
 from hotloop.errors import CheckpointError, HotloopWarning, SettingError
-from hotloop.training import archive
+from hotloop.io import archive
 
 ENV = "hotloop/CartPole-v1"
 QUICK = small_ppo(lr=0.05)

@@ -147,7 +147,10 @@ def test_a_nan_observation_never_reaches_the_weights():
     run = trainer(env, small_dqn())
     with pytest.raises(errors.NonFiniteError, match="skipped"):
         run.train(60)
-    assert all(p.isfinite().all() for p in run.agent.parameters()) and run.agent.replay.tree.sums.isfinite().all()
+    assert (
+        all(p.isfinite().all() for p in run.agent.parameters())
+        and run.agent.replay.sampler.sum_tree.sums.isfinite().all()
+    )
 
 
 def test_after_an_environment_fails_nothing_is_learned_across_the_gap():

@@ -1,8 +1,28 @@
-"""The agents. Each file holds one algorithm's settings, acting, losses and update, in that order."""
+"""The agents. Each file holds one algorithm's settings, networks, acting and update, in that order."""
 
-from hotloop.agents.dqn import DQN, DQNAgent
-from hotloop.agents.fmq import FMQ
-from hotloop.agents.mpc import MPC
-from hotloop.agents.ppo import PPO
+from typing import Any
 
-__all__ = ["DQN", "FMQ", "MPC", "PPO", "DQNAgent"]
+from hotloop.agents.dqn import DQN, DQNAgent, DQNController
+from hotloop.agents.flash_sac import FlashSACAgent
+from hotloop.agents.fmq import FMQ, FMQAgent
+from hotloop.agents.mpc import MPC, MPCAgent
+from hotloop.agents.ppo import PPO, PPOAgent
+from hotloop.agents.sac import SAC, SACAgent
+
+# All that the rest of hotloop knows of them by name.
+BUILT_IN: dict[str, Any] = {"DQN": DQN, "PPO": PPO, "SAC": SAC, "FMQ": FMQ, "MPC": MPC}
+
+__all__ = [
+    "DQN",
+    "FMQ",
+    "MPC",
+    "PPO",
+    "SAC",
+    "DQNAgent",
+    "DQNController",
+    "FMQAgent",
+    "FlashSACAgent",
+    "MPCAgent",
+    "PPOAgent",
+    "SACAgent",
+]

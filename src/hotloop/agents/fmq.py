@@ -1,33 +1,62 @@
-"""Flow-map Q-guidance: imitate a dataset in one network pass, then follow the critic within a trust region."""
+"""Flow-map Q-guidance (Ziakas, Russo and Bose): imitate a dataset in one network pass, then follow the critic."""
 
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from hotloop.agents.scaling import off_policy_defaults
-from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, Spec, Step, Work
+from hotloop.agents.off_policy import off_policy_defaults
+from hotloop.contract import (
+    Abilities,
+    Agent,
+    Clock,
+    Controller,
+    Decision,
+    Metrics,
+    Run,
+    Settings,
+    Spec,
+    Step,
+    Work,
+    settings_for_run,
+)
 from hotloop.errors import SettingError
 from hotloop.flow import batches
 from hotloop.flow.networks import Actor, Critics
 from hotloop.flow.particles import Reward, differentiating, gradient
-from hotloop.flow.search import BestOfN, Search
+from hotloop.flow.search import BestOfN, FromNoise, Search
+from hotloop.graphs.cuda import concurrently
+from hotloop.losses import td_loss, td_target
 from hotloop.nets.encoders import EncoderFactory, has_image
+from hotloop.nets.mlp import HeadFactory
+from hotloop.nets.modes import eval_mode
 from hotloop.nets.normalizers import ObservationNormalizer, RunningMoments
-from hotloop.replay.chunks import ChunkReplay, Chunks
-from hotloop.runtime import Adam, Rng, derive_seed, follow, frozen_copy, linear, updates_due
-from hotloop.runtime import settings as check
-from hotloop.runtime.cuda_graphs import concurrently
+from hotloop.optim import Adam, Optimizer, frozen_copy, linear, polyak_update, updates_due
+from hotloop.replay.chunks import ChunkReplay
+from hotloop.replay.windows import Chunks
+from hotloop.settings import (
+    Count,
+    DefaultCount,
+    DefaultNumber,
+    Fraction,
+    NonNegative,
+    Positive,
+    WholeNumber,
+    Widths,
+    fill_defaults,
+    require_count,
+    suggesting_names,
+)
+from hotloop.system.ranks import share_among
+from hotloop.system.seeds import Rng, derive_seed
 from hotloop.trees import Tree
 from hotloop.values import soft_value
 
-VECTOR_DEFAULTS = {"lr": 1e-3, "batch_size": 128}
-IMAGE_DEFAULTS = {"lr": 3e-4, "batch_size": 64}
-FINE_TUNING_DEFAULTS = {"learning_starts": 0, "anchor_tau": 0.0}
-ONLINE_DEFAULTS = {"learning_starts": 1_000, "anchor_tau": 0.01}
+VECTOR_DEFAULTS: dict[str, Any] = {"lr": 1e-3, "batch_size": 128}
+IMAGE_DEFAULTS: dict[str, Any] = {"lr": 3e-4, "batch_size": 64}
 PUBLISHED: dict[str, Any] = {
     **{"lr": 3e-4, "lr_decay": False, "batch_size": 256, "hidden": (512,) * 4, "time_features": 64, "chunk": 5},
     **{"target_candidates": 32, "trust_radius": 1.0, "anchor_tau": 0.0, "target_tau": 0.005, "reward_scale": 1.0},
@@ -35,115 +64,121 @@ PUBLISHED: dict[str, Any] = {
     **{"normalize_gradient": "row", "updates_per_step": 1.0},
 }
 LONGEST_WARMUP, LONGEST_ANNEALING = 5_000, 50_000  # updates
+_ONE_STEP = BestOfN(1)
 
 
-@check.suggesting_names
+@suggesting_names
 @dataclass(frozen=True, kw_only=True)
-class FMQ:
+class FMQ(Settings):
     """A flow-map policy for bounded Box actions. A setting left at None is chosen to suit the task and the data."""
 
-    lr: float | None = None
+    lr: NonNegative | None = None
     """Adam's rate at the start of each phase: 1e-3, or 3e-4 with images."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over each phase."""
-    gamma: float = 0.99
+    gamma: Fraction = 0.99
     """The discount per step."""
-    batch_size: int | None = None
+    batch_size: Count | None = None
     """Windows per update: 128, or 64 with images. It grows with many environments."""
-    hidden: tuple[int, ...] = (128, 128)
+    hidden: Widths = (128, 128)
     """Layer widths of the actor and of each critic, after their encoders."""
-    time_features: int = 0
+    time_features: WholeNumber = 0
     """Sines and cosines that stand for each time. 0 gives the actor the raw times."""
-    chunk: int = 1
+    chunk: Count = 1
     """Consecutive actions that the actor gives at once."""
-    candidates: int = 32
+    candidates: Count = 32
     """Actions among which the critics choose when acting."""
-    target_candidates: int | None = None
+    target_candidates: Count | None = None
     """The same for the critics' target, where they are most of an update's cost: at most 4."""
     teacher: batches.Teacher = "eulerian"
     """What the jumps are distilled from."""
-    critics: int | None = None
+    critics: WholeNumber | None = None
     """How many critics: 2, or 0 without rewards. 0 is plain imitation."""
-    target_tau: float = 0.01
+    target_tau: Fraction = 0.01
     """How far the target critics move towards the critics after each update."""
-    soft_temperature: float | None = None
+    soft_temperature: Positive | None = None
     """Bootstrap from the candidates' log-mean-exp value at this temperature, in reward units, not from the best."""
     keep_early_terminations: bool = True
     """Let the critics learn from windows that terminate before their last step."""
-    trust_radius: float | None = None
+    trust_radius: NonNegative | None = None
     """How far an online target lies from the anchor's velocity: 3 from a frozen anchor, 0.3 from a moving one."""
-    radius_caution: float = 0.3
+    radius_caution: NonNegative = 0.3
     """Shrinks the radius where the critics disagree. 0 keeps it fixed."""
-    anchor_tau: float | None = None
+    anchor_tau: Fraction | None = None
     """How far the anchor follows the actor after each online update: 0 with a dataset, 0.01 without."""
     gradient_at_actor: bool = False
     """Take the critic's gradient at the actor's action, not at the anchor's."""
     normalize_gradient: batches.Normalization | None = None
     """Make that gradient's length 1 in each row, or on average over the batch. Row with chunks or a moving anchor."""
-    diagonal_weight: float = 0.0
+    diagonal_weight: NonNegative = 0.0
     """The weight of flow matching in online updates."""
-    distillation_weight: float = 0.0
+    distillation_weight: NonNegative = 0.0
     """The weight of self-distillation in online updates."""
-    reward_scale: float | None = None
+    reward_scale: Positive | None = None
     """Multiplies rewards for learning: 1 over their root mean square. Values are still reported unscaled."""
     normalize_observations: bool = True
     """Standardise vectors by the dataset, or without one, by the steps before the first update."""
-    capacity: int = check.DefaultCount(100_000)
+    capacity: Count = DefaultCount(100_000)
     """Online transitions that the replay holds, beside the dataset. It grows with many environments."""
-    learning_starts: int | None = None
+    learning_starts: WholeNumber | None = None
     """Steps before the first online update: 0 with a dataset, and otherwise 1,000 or 10 for each environment."""
-    updates_per_step: float = check.DefaultNumber(1.0)
+    updates_per_step: Positive = DefaultNumber(1.0)
     """Online updates per transition. It falls with many environments."""
     encoder: EncoderFactory | None = None
     """A function from the observation space to a module that gives [batch, features]."""
-
-    default_num_envs: ClassVar[int] = 1
-
-    def __post_init__(self) -> None:
-        check.require_positive(updates_per_step=self.updates_per_step, **check.given(reward_scale=self.reward_scale))
-        check.require_positive(**check.given(soft_temperature=self.soft_temperature))
-        check.require_number(0, radius_caution=self.radius_caution, diagonal_weight=self.diagonal_weight)
-        check.require_number(0, distillation_weight=self.distillation_weight)
-        check.require_number(0, **check.given(lr=self.lr, trust_radius=self.trust_radius))
-        check.require_number(0, 1, gamma=self.gamma, target_tau=self.target_tau)
-        check.require_number(0, 1, **check.given(anchor_tau=self.anchor_tau))
-        check.require_count(0, time_features=self.time_features)
-        check.require_count(0, **check.given(critics=self.critics, learning_starts=self.learning_starts))
-        check.require_count(1, chunk=self.chunk, candidates=self.candidates, capacity=self.capacity)
-        check.require_count(1, **check.given(batch_size=self.batch_size, target_candidates=self.target_candidates))
-        check.require_flag(lr_decay=self.lr_decay, keep_early_terminations=self.keep_early_terminations)
-        check.require_flag(gradient_at_actor=self.gradient_at_actor, normalize_observations=self.normalize_observations)
-        check.require_widths(hidden=self.hidden)
-        check.require_choice(get_args(batches.Teacher), teacher=self.teacher)
-        check.require_choice(get_args(batches.Normalization), **check.given(normalize_gradient=self.normalize_gradient))
+    actor_head: HeadFactory | None = None
+    """A function from the numbers of inputs and outputs to a module, in the place of the actor's MLP."""
+    critic_head: HeadFactory | None = None
+    """The same for each critic, which reads the features joined to the chunk."""
 
     @classmethod
     def published(cls, **changes: Any) -> "FMQ":
         """The settings of Ziakas, Russo and Bose, meant for a million updates in each phase on a GPU."""
         return cls(**PUBLISHED | changes)
 
+    @classmethod
+    def upgraded(cls, settings: dict[str, Any], version: int, has_dataset: bool) -> dict[str, Any]:
+        """Format 1 left four settings at null. These are the values that it ran with, whatever today's defaults."""
+        anchor_tau = settings["anchor_tau"] if settings["anchor_tau"] is not None else 0.0 if has_dataset else 0.01
+        ran_with = {
+            "learning_starts": 0 if has_dataset else 1_000,
+            "anchor_tau": anchor_tau,
+            "trust_radius": 0.3 if anchor_tau else 3.0,
+            "normalize_gradient": "row" if anchor_tau or settings["chunk"] > 1 else "batch",
+        }
+        return settings | {name: value for name, value in ran_with.items() if settings[name] is None}
+
+    def abilities(self, has_rewards: bool) -> Abilities:
+        return Abilities(learns_online=has_rewards and self.critics != 0, takes_dataset=True, pretrains=True)
+
     def resolved(self, spec: Spec) -> Any:
-        defaults = IMAGE_DEFAULTS if has_image(spec.observation_space) else VECTOR_DEFAULTS
         others = {"critics": 2 if spec.has_rewards else 0, "target_candidates": min(self.candidates, 4)}
-        return check.fill_defaults(self, defaults | others)
+        return fill_defaults(self, _defaults_of(spec) | others)
 
     def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
-        by_observations = IMAGE_DEFAULTS if has_image(spec.observation_space) else VECTOR_DEFAULTS
+        anchor_tau = 0.0 if has_dataset else 0.01
+        anchor_moves = bool(anchor_tau if self.anchor_tau is None else self.anchor_tau)
         return off_policy_defaults(
             num_envs,
-            batch_size=int(by_observations["batch_size"]),
+            batch_size=_defaults_of(spec)["batch_size"],
             updates_per_step=FMQ.updates_per_step,
-            learning_starts=int((FINE_TUNING_DEFAULTS if has_dataset else ONLINE_DEFAULTS)["learning_starts"]),
+            learning_starts=0 if has_dataset else 1_000,
             capacity=FMQ.capacity,
-        )
+        ) | {
+            "anchor_tau": anchor_tau,
+            "trust_radius": 0.3 if anchor_moves else 3.0,
+            "normalize_gradient": "row" if anchor_moves or self.chunk > 1 else "batch",
+        }
 
     def controller(self, spec: Spec) -> "FMQController":
         return FMQController(self, spec)
 
-    def build(self, spec: Spec, run: Run) -> "ImitationAgent":
-        if self.critics and not spec.has_rewards:
-            raise SettingError("The dataset has no rewards for the critics to learn from. Leave critics out.")
-        return (FMQAgent if self.resolved(spec).critics else ImitationAgent)(self, spec, run)
+    def build(self, spec: Spec, run: Run) -> "FMQAgent":
+        return FMQAgent(self, spec, run)
+
+
+def _defaults_of(spec: Spec) -> dict[str, Any]:
+    return IMAGE_DEFAULTS if has_image(spec.observation_space) else VECTOR_DEFAULTS
 
 
 class FMQController(Controller):
@@ -157,8 +192,8 @@ class FMQController(Controller):
         super().__init__()
         self.settings = s = settings.resolved(spec)
         self.normalizer = ObservationNormalizer(spec.observation_space, vectors=s.normalize_observations, pixels=False)
-        self.actor = Actor(spec, s.chunk, s.hidden, s.time_features, s.encoder)
-        self.critics: Any = Critics(spec, s.chunk, s.critics, s.hidden, s.encoder) if s.critics else None
+        self.actor = Actor(spec, s.chunk, s.hidden, s.time_features, s.encoder, s.actor_head)
+        self.critics: Any = Critics(spec, s.chunk, s.critics, s.hidden, s.encoder, s.critic_head) if s.critics else None
         # Online updates train only the jump to the end, so guidance needs the actor as pretraining left it.
         self.offline_actor: Any = frozen_copy(self.actor) if s.critics else None
         self.search: Search = BestOfN(s.candidates if s.critics else 1)
@@ -171,7 +206,7 @@ class FMQController(Controller):
         other = copy.copy(self)
         other.search, other.reward = search or self.search, reward or self.reward
         other.plan_steps = self.plan_steps if execute is None else execute
-        check.require_count(1, self.settings.chunk, execute=other.plan_steps)
+        require_count(1, self.settings.chunk, execute=other.plan_steps)
         if not isinstance(other.search, Search):
             raise SettingError(f"search must be one such as hl.flow.BestOfN(32), not {search!r}.")
         if other.search.needs_diagonal and not self.pretrained and not self.settings.diagonal_weight:
@@ -181,6 +216,23 @@ class FMQController(Controller):
             )
         other._guided = other.search.needs_diagonal and self.offline_actor is not None and bool(self.pretrained)
         return other
+
+    def ways_to_score(self) -> dict[str, dict[str, Any]]:
+        """A searched score comes with the one-step score."""
+        one_step: dict[str, dict[str, Any]] = {"one-step": {"search": _ONE_STEP}}
+        return one_step if self.search == _ONE_STEP else {self.search.label: {}} | one_step
+
+    def export_noise(self, deterministic: bool) -> tuple[int, ...]:
+        if type(self.search) is not BestOfN:
+            raise SettingError(
+                f"{type(self.search).__name__} cannot be exported: it takes gradients or random draws as it "
+                "goes. Export policy.with_options(search=hl.flow.BestOfN(n)), where n = 1 is the one-step policy."
+            )
+        return self.search.n, self.actor.flow.action_dim
+
+    def act_from_noise(self, obs: Tree, noise: Tensor) -> Tensor:
+        chunks = self.with_options(search=FromNoise(self.search, noise)).plan(obs, None)
+        return chunks.unflatten(1, (self.settings.chunk, -1))
 
     def initial_carry(self, n: int) -> Tree:
         plan = self.reward_scale.new_zeros(n, self.actor.flow.action_dim)
@@ -218,7 +270,7 @@ class FMQController(Controller):
         actor = self.offline_actor if self._guided else self.actor
         standard = self.normalizer(obs)
         reward: Reward = self.reward or self._q
-        reads_critics = self.reward is None and self.critics is not None and self.search != BestOfN(1)
+        reads_critics = self.reward is None and self.critics is not None and self.search != _ONE_STEP
         reward_obs = self._critics().encoder(standard) if reads_critics else obs
         return self.search(actor.flow, reward, actor.encoder(standard), generator=generator, reward_obs=reward_obs)
 
@@ -239,163 +291,170 @@ class FMQController(Controller):
         return self.critics
 
 
-class ImitationAgent(Agent):
-    """The actor's half of FMQ, which is all there is without critics."""
+class FMQAgent(Agent):
+    """Without critics it only imitates.
+
+    A subclass may replace `imitation_losses`, `improvement_loss`, `critic_loss`, `shape_reward`, `add_networks` or
+    `make_optimizer`.
+    """
 
     controller: FMQController
     progress: Tensor
+    off_policy = True
+    progress_figures: ClassVar = {"diagonal_loss": "flow loss {:.3f}"}
 
     def __init__(self, settings: FMQ, spec: Spec, run: Run) -> None:
         super().__init__()
-        self.settings = s = settings.resolved(spec)
-        self.controller = s.controller(spec).to(run.device)
-        self.optimizer = Adam(self.controller.parameters(), s.lr)
+        if settings.critics and not spec.has_rewards:
+            raise SettingError("The dataset has no rewards for the critics to learn from. Leave critics out.")
+        self.settings = s = settings_for_run(settings, spec, run)
+        self.device, self.has_rewards, self.controller = run.device, spec.has_rewards, s.controller(spec)
+        self.rewards = RunningMoments((), eps=0.0)
+        self.register_buffer("progress", torch.zeros(()))
+        self.add_networks(spec)
+        self.to(run.device)
+        self.optimizer = self.make_optimizer()
         self.replay = ChunkReplay(s.capacity, spec, run, chunk=s.chunk, gamma=s.gamma)
-        self.rewards = RunningMoments((), eps=0.0).to(run.device)
         self.rng = Rng(derive_seed(run.seed, "noise"), run.device)
-        self.register_buffer("progress", torch.zeros((), device=run.device))
+        if s.critics:
+            # The anchor is the policy that online updates stay near.
+            self.target, self.anchor = frozen_copy(self.controller.critics), frozen_copy(self.controller.actor)
         if run.dataset is not None:
-            self._calibrate()
+            share_among(run.ranks, self)
+            self._measure_units()
+
+    def make_optimizer(self) -> Optimizer:
+        return Adam(self.named_parameters(), self.settings.lr)
 
     def observe(self, step: Step) -> None:
-        self.replay.store(step)
+        self.replay.store(step._replace(reward=self.shape_reward(step)))
 
     def interrupt(self) -> None:
         self.replay.interrupt()
 
+    def anneal(self, clock: Clock) -> None:
+        s = self.settings
+        self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous) if s.lr_decay else s.lr)
+
     def anneal_offline(self, clock: Clock) -> None:
         warmup, end = min(clock.total // 20, LONGEST_WARMUP), min(clock.total // 4, LONGEST_ANNEALING)
         self.progress.fill_(batches.curriculum(clock.steps, warmup, end))
-        self._anneal_lr(clock)
+        self.anneal(clock)
 
     def due(self, clock: Clock) -> Iterator[Work]:
-        raise SettingError("Without critics FMQ only imitates: use pretrain(), or a dataset that has rewards.")
+        for number in updates_due(clock, self.settings.learning_starts, self.settings.updates_per_step):
+            if number == 0:
+                yield self.begin_online
+            yield self.online_update
 
     def due_offline(self, clock: Clock) -> Iterator[Work]:
         yield self.offline_update
 
     def offline_update(self) -> Metrics:
-        controller, batch = self.controller, self._standardized(self.replay.draw_offline(self.settings.batch_size))
-        diagonal, distillation = self._flow_losses(controller.actor.encoder(batch.obs), batch, self.progress)
+        s, controller = self.settings, self.controller
+        batch = self._standardized(self.replay.draw_offline(s.batch_size))
+        diagonal, distillation = self.imitation_losses(controller.actor.encoder(batch.obs), batch, self.progress)
         distillation = torch.where(self.progress > 0, distillation, 0)
-        metrics = self._descend(batch, diagonal + distillation)
+        critic_loss, metrics = self._critic_terms(batch) if s.critics else (0.0, {})
+        grad_norm = self.optimizer.minimize(diagonal + distillation + critic_loss)
+        if s.critics:
+            polyak_update(self.target, controller.critics, s.target_tau)
+            polyak_update(controller.offline_actor, controller.actor)
         controller.pretrained.fill_(True)
-        return metrics | {"diagonal_loss": diagonal.detach(), "distillation_loss": distillation.detach()}
+        losses = {"diagonal_loss": diagonal.detach(), "distillation_loss": distillation.detach()}
+        return metrics | {"grad_norm": grad_norm} | losses
+
+    def begin_online(self) -> None:
+        polyak_update(self.anchor, self.controller.actor)
+        self.controller.online.fill_(True)
+        if self.replay.dataset is None:
+            self._measure_units()
+
+    def online_update(self) -> Metrics:
+        s, controller = self.settings, self.controller
+        batch = self._standardized(self.replay.draw(s.batch_size))
+        features = controller.actor.encoder(batch.obs)
+        actor_loss = self.improvement_loss(features, batch)
+        if s.diagonal_weight or s.distillation_weight:
+            diagonal, distillation = self.imitation_losses(features, batch, 1.0)
+            actor_loss = actor_loss + s.diagonal_weight * diagonal + s.distillation_weight * distillation
+        critic_loss, metrics = self._critic_terms(batch)
+        grad_norm = self.optimizer.minimize(actor_loss + critic_loss)
+        polyak_update(self.target, controller.critics, s.target_tau)
+        if s.anchor_tau:
+            polyak_update(self.anchor, controller.actor, s.anchor_tau)
+        return metrics | {"grad_norm": grad_norm, "actor_loss": actor_loss.detach()}
+
+    def imitation_losses(self, features: Tensor, batch: Chunks, progress: float | Tensor) -> tuple[Tensor, Tensor]:
+        """Two scalars: flow matching, and the self-distillation of jumps whose length grows with `progress`."""
+        flow, generator = self.controller.actor.flow, self.rng.generator
+        diagonal = batches.diagonal_batch(features, batch.action, generator=generator)
+        jumps = batches.esd_batch(features, batch.action, progress, generator=generator)
+        distillation = batches.distillation_loss(flow, jumps, self.settings.teacher, batch.valid)
+        return batches.diagonal_loss(flow, diagonal, batch.valid), distillation
+
+    def improvement_loss(self, features: Tensor, batch: Chunks) -> Tensor:
+        """A scalar: how far the actor's jump to the end is from the anchor's, moved up the first critic's gradient."""
+        s, critics = self.settings, self.controller.critics
+        _, x, r, _, _ = batches.diagonal_batch(features, batch.action, generator=self.rng.generator)
+        velocity = self.controller.actor.flow(features, x, r, 1.0)
+        with torch.no_grad(), eval_mode(critics):
+            anchored = self.anchor.flow(self.anchor.encoder(batch.obs), x, r, 1.0)
+            critic_features = critics.encoder(batch.obs)
+            landing = x.addcmul(1 - r, velocity if s.gradient_at_actor else anchored).clamp(-1, 1)
+            with differentiating(landing) as action:
+                q = critics(critic_features, action)
+                slope = gradient(q[0], action)
+            shift = batches.trust_region_shift(slope, q, s.trust_radius, s.radius_caution, s.normalize_gradient)
+        return batches.masked_mse(velocity - (anchored + shift), batch.valid)
+
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Each critic's loss on each row, from their values [critics, rows] and the target [rows]."""
+        return td_loss(q, target)
+
+    @torch.no_grad()
+    def q_target(self, batch: Chunks) -> Tensor:
+        """The current networks choose the next chunk, and the target critics only evaluate it."""
+        s, controller, obs = self.settings, self.controller, batch.next_obs
+        actor, count = controller.actor, s.target_candidates
+
+        def scores(critics: Critics) -> Tensor:
+            q = critics(critics.encoder(obs).repeat_interleave(count, 0), candidates)
+            return controller.combined(q).view(-1, count)
+
+        with eval_mode(controller):
+            candidates = actor.flow.sample(actor.encoder(obs).repeat_interleave(count, 0), generator=self.rng.generator)
+            if s.soft_temperature:
+                value = soft_value(scores(self.target), s.soft_temperature * controller.reward_scale)
+            else:
+                best = scores(controller.critics).argmax(1)
+                chunk = candidates.unflatten(0, (-1, count)).take_along_dim(best[:, None, None], 1)[:, 0]
+                value = controller.combined(self.target(self.target.encoder(obs), chunk))
+        return td_target(batch.reward * controller.reward_scale, batch.discount, value)
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
         q = {"q_mean": metrics["q_mean"] / float(self.controller.reward_scale)} if "q_mean" in metrics else {}
         return q | {"lr": float(self.optimizer.lr)}
 
-    def _flow_losses(self, features: Tensor, batch: Chunks, progress: float | Tensor) -> tuple[Tensor, Tensor]:
-        flow, generator = self.controller.actor.flow, self.rng.generator
-        diagonal = batches.diagonal_batch(features, batch.action, generator=generator)
-        esd = batches.esd_batch(features, batch.action, progress, generator=generator)
-        distillation = batches.distillation_loss(flow, esd, self.settings.teacher, batch.valid)
-        return batches.diagonal_loss(flow, diagonal, batch.valid), distillation
-
-    def _descend(self, batch: Chunks, actor_loss: Tensor) -> Metrics:
-        return {"grad_norm": self.optimizer.minimize(actor_loss)}
+    def _critic_terms(self, batch: Chunks) -> tuple[Tensor, Metrics]:
+        critics = self.controller.critics
+        q, target = concurrently(
+            self.device, lambda: critics(critics.encoder(batch.obs), batch.action), lambda: self.q_target(batch)
+        )
+        counted = batch.weight > 0 if self.settings.keep_early_terminations else batch.valid[:, -1]
+        loss = torch.where(counted, self.critic_loss(q, torch.where(counted, target, 0)), 0).mean()
+        return loss, {"critic_loss": loss.detach(), "q_mean": q.detach().mean()}
 
     def _standardized(self, batch: Chunks) -> Chunks:
         normalizer = self.controller.normalizer
         return batch._replace(obs=normalizer(batch.obs), next_obs=normalizer(batch.next_obs))
 
     @torch.no_grad()
-    def _calibrate(self) -> None:
+    def _measure_units(self) -> None:
         """Measure the observations and rewards at hand, once, so that the networks' units never move."""
         obs, reward, live = self.replay.contents()
         self.controller.normalizer.update(obs, live)
-        if reward is not None and self.settings.reward_scale is None:
+        if self.has_rewards and self.settings.reward_scale is None:
             self.rewards.update(reward, live)
             size = (self.rewards.variance + self.rewards.mean.square()).sqrt()
             self.controller.reward_scale.copy_(torch.where(size > 0, 1 / size, 1))
-
-    def _anneal_lr(self, clock: Clock) -> None:
-        s = self.settings
-        self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous) if s.lr_decay else s.lr)
-
-
-class FMQAgent(ImitationAgent):
-    off_policy = True
-
-    def __init__(self, settings: FMQ, spec: Spec, run: Run) -> None:
-        s = check.fill_defaults(settings, ONLINE_DEFAULTS if run.dataset is None else FINE_TUNING_DEFAULTS)
-        normalization = "row" if s.anchor_tau or s.chunk > 1 else "batch"
-        s = check.fill_defaults(s, {"trust_radius": 0.3 if s.anchor_tau else 3.0, "normalize_gradient": normalization})
-        super().__init__(s, spec, run)
-        self.target, self.anchor = frozen_copy(self.controller.critics), frozen_copy(self.controller.actor)
-
-    def anneal(self, clock: Clock) -> None:
-        self._anneal_lr(clock)
-
-    def due(self, clock: Clock) -> Iterator[Work]:
-        for number in updates_due(clock, self.settings.learning_starts, self.settings.updates_per_step):
-            if number == 0:
-                yield self.freeze_anchor
-            yield self.online_update
-
-    def offline_update(self) -> Metrics:
-        metrics = super().offline_update()
-        follow(self.controller.offline_actor, self.controller.actor)
-        return metrics
-
-    def freeze_anchor(self) -> None:
-        follow(self.anchor, self.controller.actor)
-        self.controller.online.fill_(True)
-        if self.replay.dataset is None:
-            self._calibrate()
-
-    def online_update(self) -> Metrics:
-        s, actor = self.settings, self.controller.actor
-        batch = self._standardized(self.replay.draw(s.batch_size))
-        features = actor.encoder(batch.obs)
-        _, x, r, _, _ = batches.diagonal_batch(features, batch.action, generator=self.rng.generator)
-        u = actor.flow(features, x, r, 1.0)
-        loss = batches.masked_mse(u - self._improved_velocity(batch.obs, x, r, u.detach()), batch.valid)
-        if s.diagonal_weight or s.distillation_weight:
-            diagonal, distillation = self._flow_losses(features, batch, 1.0)
-            loss = loss + s.diagonal_weight * diagonal + s.distillation_weight * distillation
-        metrics = self._descend(batch, loss)
-        if s.anchor_tau:
-            follow(self.anchor, actor, s.anchor_tau)
-        return metrics | {"actor_loss": loss.detach()}
-
-    @torch.no_grad()
-    def _improved_velocity(self, obs: Tree, x: Tensor, r: Tensor, current: Tensor) -> Tensor:
-        """The anchor's jump to the end, moved up the first critic's gradient."""
-        s, critics = self.settings, self.controller.critics
-        anchored, features = self.anchor.flow(self.anchor.encoder(obs), x, r, 1.0), critics.encoder(obs)
-        with differentiating(x.addcmul(1 - r, current if s.gradient_at_actor else anchored).clamp(-1, 1)) as action:
-            q = critics(features, action)
-            slope = gradient(q[0], action)
-        return anchored + batches.trust_region_shift(slope, q, s.trust_radius, s.radius_caution, s.normalize_gradient)
-
-    def _descend(self, batch: Chunks, actor_loss: Tensor) -> Metrics:
-        """One step on the actor's loss plus the critics'."""
-        s, critics = self.settings, self.controller.critics
-        q, target = concurrently(
-            self.replay.device, lambda: critics(critics.encoder(batch.obs), batch.action), lambda: self._q_target(batch)
-        )
-        counted = batch.weight > 0 if s.keep_early_terminations else batch.valid[:, -1]
-        critic_loss = torch.where(counted, q - target, 0).square().mean()
-        grad_norm = self.optimizer.minimize(actor_loss + critic_loss)
-        follow(self.target, critics, s.target_tau)
-        return {"critic_loss": critic_loss.detach(), "q_mean": q.detach().mean(), "grad_norm": grad_norm}
-
-    @torch.no_grad()
-    def _q_target(self, batch: Chunks) -> Tensor:
-        """The current networks choose the next chunk, and the target critics only evaluate it."""
-        s, controller, obs = self.settings, self.controller, batch.next_obs
-        actor, critics, count = controller.actor, controller.critics, s.target_candidates
-        rows = actor.flow.sample(actor.encoder(obs).repeat_interleave(count, 0), generator=self.rng.generator)
-
-        def scores(network: Critics) -> Tensor:
-            return controller.combined(network(network.encoder(obs).repeat_interleave(count, 0), rows)).view(-1, count)
-
-        if s.soft_temperature:
-            value = soft_value(scores(self.target), s.soft_temperature * controller.reward_scale)
-        else:
-            best = rows.unflatten(0, (-1, count)).take_along_dim(scores(critics).argmax(1)[:, None, None], 1)[:, 0]
-            value = controller.combined(self.target(self.target.encoder(obs), best))
-        # A terminal observation may hold anything, and 0 times NaN is NaN.
-        return batch.reward * controller.reward_scale + torch.where(batch.discount > 0, batch.discount * value, 0)

@@ -1,103 +1,124 @@
-"""Model-predictive control: learn a world model, and plan through it at every step."""
+"""Model-predictive control: learn a world model, and plan through it at every step (Chua et al., 2018)."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from hotloop.agents.scaling import off_policy_defaults
-from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, Spec, Step, Work
-from hotloop.errors import DatasetError, SpaceError
+from hotloop.agents.off_policy import off_policy_defaults
+from hotloop.contract import (
+    Abilities,
+    Agent,
+    Clock,
+    Controller,
+    Decision,
+    Metrics,
+    Run,
+    Settings,
+    Spec,
+    Step,
+    Work,
+    settings_for_run,
+)
+from hotloop.errors import DatasetError, SettingError, SpaceError
 from hotloop.nets.distributions import only_legal
 from hotloop.nets.encoders import Encoder, has_image
+from hotloop.nets.mlp import HeadFactory
+from hotloop.optim import Adam, Optimizer, linear, updates_due
 from hotloop.planning.cem import CrossEntropySearch, next_start, require_enough_plans
 from hotloop.planning.rollouts import Score, score_plans
-from hotloop.planning.shooting import Rule, ShootingSearch, one_hot, require_rule
-from hotloop.planning.world_model import WorldModel
-from hotloop.replay.chunks import ChunkReplay, Chunks
-from hotloop.runtime import Adam, Rng, linear, updates_due
-from hotloop.runtime import settings as check
+from hotloop.planning.shooting import Rule, ShootingSearch, one_hot
+from hotloop.planning.world_model import Fit, WorldModel
+from hotloop.replay.chunks import ChunkReplay
+from hotloop.replay.windows import Chunks
+from hotloop.settings import (
+    Count,
+    DefaultCount,
+    DefaultNumber,
+    Fraction,
+    NonNegative,
+    Positive,
+    Range,
+    WholeNumber,
+    Widths,
+    fill_defaults,
+    suggesting_names,
+)
+from hotloop.system.seeds import Rng
 from hotloop.trees import Tree, tree_map
 
 PLANS_PER_DIMENSION, DISCRETE_PLANS, PLANS_PER_ELITE = 40, 400, 8
 
 
-@check.suggesting_names
+@suggesting_names
 @dataclass(frozen=True, kw_only=True)
-class MPC:
+class MPC(Settings):
     """Planning through a learned ensemble: the cross-entropy method for Box actions, random shooting for Discrete."""
 
-    horizon: int = 25
+    horizon: Count = 25
     """Steps in a plan. A reward further ahead is not seen."""
-    population: int | None = None
+    population: Count | None = None
     """Plans tried at once: 40 for each dimension of a Box, or 400 with Discrete actions."""
-    elites: int | None = None
+    elites: Count | None = None
     """The best plans, to which the next draws are fitted: an eighth of the population. Box actions only."""
-    iterations: int = 3
+    iterations: Count = 3
     """Rounds of drawing and refitting. Box actions only."""
-    smoothing: float = 0.25
+    smoothing: Fraction = 0.25
     """The share of the old mean and variance that a refit keeps. Box actions only."""
     warm_start: bool = True
     """Begin each search from the rest of the last plan. Box actions only."""
     rule: Rule = "mean"
     """Value a first action by the mean or by the best of its plans. Discrete actions only."""
-    rollouts: int | None = None
+    rollouts: Count | None = None
     """Rollouts that score each plan: one by every member of the ensemble, or just 1 with Discrete actions."""
-    gamma: float = 1.0
+    gamma: Fraction = 1.0
     """The discount per step of a plan."""
-    hidden: tuple[int, ...] = (64, 64)
+    hidden: Widths = (64, 64)
     """Each member's layer widths."""
-    ensemble: int = 5
+    ensemble: Count = 5
     """Members of the ensemble."""
-    lr: float = 2e-3
+    lr: NonNegative = 2e-3
     """Adam's rate at the start."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over pretraining, and again over the run."""
-    batch_size: int = check.DefaultCount(64)
+    batch_size: Count = DefaultCount(64)
     """Transitions per update, for each member. It grows with many environments."""
-    max_grad_norm: float | None = 10.0
+    max_grad_norm: Positive | None = 10.0
     """The limit on the gradient's norm."""
-    capacity: int = check.DefaultCount(100_000)
+    capacity: Count = DefaultCount(100_000)
     """Transitions that the replay holds. It grows with many environments."""
-    learning_starts: int = check.DefaultCount(200)
+    learning_starts: WholeNumber = DefaultCount(200)
     """Steps before the first update, until which actions are random. It grows with many environments."""
-    updates_per_step: float = check.DefaultNumber(2.0)
+    updates_per_step: Positive = DefaultNumber(2.0)
     """Updates per transition. It falls with many environments."""
-    epsilon: float = 0.05
+    epsilon: Fraction = 0.05
     """The share of random actions in training, once there is a model."""
-    held_out: float = 0.05
+    held_out: Annotated[float, Range(0, 0.5)] = 0.05
     """The share of transitions that is never learned from, and gives held_out_error."""
-
-    default_num_envs: ClassVar[int] = 1
+    head: HeadFactory | None = None
+    """A function from the numbers of inputs and outputs to a module, in the place of each member's MLP."""
 
     def __post_init__(self) -> None:
-        check.require_count(1, horizon=self.horizon, iterations=self.iterations, ensemble=self.ensemble)
-        check.require_count(1, **check.given(population=self.population, elites=self.elites, rollouts=self.rollouts))
-        check.require_count(1, batch_size=self.batch_size, capacity=self.capacity)
-        check.require_count(0, learning_starts=self.learning_starts)
-        check.require_positive(updates_per_step=self.updates_per_step, **check.given(max_grad_norm=self.max_grad_norm))
-        check.require_number(0, lr=self.lr)
-        check.require_number(0, 1, gamma=self.gamma, epsilon=self.epsilon, smoothing=self.smoothing)
-        check.require_number(0, 0.5, held_out=self.held_out)
-        check.require_flag(warm_start=self.warm_start, lr_decay=self.lr_decay)
-        check.require_widths(hidden=self.hidden)
-        require_rule(self.rule)
+        super().__post_init__()
         if self.elites and self.population:
             require_enough_plans(self.elites, self.population)
 
+    def abilities(self, has_rewards: bool) -> Abilities:
+        return Abilities(takes_dataset=True, pretrains=True)
+
     def resolved(self, spec: Spec) -> Any:
         if not isinstance(spec.action_space, Box):
-            return check.fill_defaults(self, {"population": DISCRETE_PLANS, "rollouts": 1})
+            return fill_defaults(self, {"population": DISCRETE_PLANS, "rollouts": 1})
         population = self.population or PLANS_PER_DIMENSION * spec.action_space.shape[0]
         # If plans met different members, the elites would just be those that met the most hopeful one.
         defaults = {"population": population, "elites": -(-population // PLANS_PER_ELITE), "rollouts": self.ensemble}
-        return check.fill_defaults(self, defaults)
+        return fill_defaults(self, defaults)
 
     def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
         return off_policy_defaults(
@@ -139,7 +160,15 @@ class MPCController(Controller):
         super().__init__()
         self.settings = settings.resolved(spec)
         self.encoder = Encoder(spec.observation_space)  # without images it has no weights: it joins and one-hots
-        self.model = WorldModel(self.encoder.features, action_size, settings.hidden, settings.ensemble)
+        self.model = WorldModel(
+            self.encoder.features, action_size, settings.hidden, settings.ensemble, head=settings.head
+        )
+
+    def export_noise(self, deterministic: bool) -> None:
+        raise SettingError(
+            "MPC has no policy network to export: it plans anew, with random draws, at every step. Ship it with "
+            "policy.save, or imitate it with hl.record and FMQ and export that."
+        )
 
     def model_action(self, action: Tensor) -> Tensor:
         """An action as the model reads it."""
@@ -151,8 +180,8 @@ class MPCController(Controller):
 
     def acts_at_random(self, first: Tensor, generator: torch.Generator) -> Tensor:
         """[rows, 1]: the share epsilon of them, or all while the model has learned nothing."""
-        lots = torch.rand(len(first), 1, device=first.device, generator=generator)
-        return (lots < self.settings.epsilon) | (self.model.states.count == 0)
+        uniforms = torch.rand(len(first), 1, device=first.device, generator=generator)
+        return (uniforms < self.settings.epsilon) | (self.model.states.count == 0)
 
 
 class BoxController(MPCController):
@@ -237,6 +266,8 @@ def is_held_out(slots: Tensor, share: float) -> Tensor:
 
 
 class MPCAgent(Agent):
+    """A subclass may replace `loss`, `shape_reward`, `add_networks` or `make_optimizer`."""
+
     controller: MPCController
     off_policy = True
 
@@ -246,13 +277,18 @@ class MPCAgent(Agent):
             raise DatasetError(
                 "MPC learns the reward, and this dataset has none. Add rewards to it, or imitate it with FMQ."
             )
-        self.settings, self.rows_per_update = settings, settings.ensemble * settings.batch_size
-        self.controller = settings.controller(spec).to(run.device)
-        self.optimizer = Adam(self.controller.parameters(), settings.lr, max_grad_norm=settings.max_grad_norm)
-        self.replay = ChunkReplay(settings.capacity, spec, run, gamma=1.0)
+        self.settings = s = settings_for_run(settings, spec, run)
+        self.device, self.rows_per_update, self.controller = run.device, s.ensemble * s.batch_size, s.controller(spec)
+        self.add_networks(spec)
+        self.to(run.device)
+        self.optimizer = self.make_optimizer()
+        self.replay = ChunkReplay(s.capacity, spec, run, gamma=1.0)
+
+    def make_optimizer(self) -> Optimizer:
+        return Adam(self.named_parameters(), self.settings.lr, max_grad_norm=self.settings.max_grad_norm)
 
     def observe(self, step: Step) -> None:
-        self.replay.store(step)
+        self.replay.store(step._replace(reward=self.shape_reward(step)))
 
     def interrupt(self) -> None:
         self.replay.interrupt()
@@ -279,6 +315,10 @@ class MPCAgent(Agent):
     def fit_model_offline(self) -> Metrics:
         return self._update(self.replay.draw_offline(self.rows_per_update))
 
+    def loss(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, terminated: Tensor) -> Fit:
+        """Each row's loss, and its squared error for the log. The action is as the model reads it."""
+        return self.controller.model.fit(state, action, reward, next_state, terminated)
+
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
         """Each error was averaged over all rows, since one batch may hold none of its kind."""
         if (share := metrics.get("held_out_share")) is None:
@@ -291,7 +331,7 @@ class MPCAgent(Agent):
         state, next_state = controller.encoder(batch.obs).float(), controller.encoder(batch.next_obs).float()
         terminated, held_out = batch.discount == 0, is_held_out(batch.indices, s.held_out)
         model.standardize(state, batch.reward, next_state, terminated, ~held_out)
-        losses, errors = model.fit(state, controller.model_action(batch.action), batch.reward, next_state, terminated)
+        losses, errors = self.loss(state, controller.model_action(batch.action), batch.reward, next_state, terminated)
         loss = torch.where(held_out, 0, losses).mean()
         return {
             "loss": loss.detach(),

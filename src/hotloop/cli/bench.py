@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from hotloop.cli.recipe import Recipe
 from hotloop.cli.scores import print_table
 from hotloop.cli.train import Settings, Train
-from hotloop.runtime.settings import require_positive
-from hotloop.training.timing import Timing, time_pretraining, time_training
+from hotloop.reports.timing import Timing, time_pretraining, time_training
+from hotloop.settings import require_positive
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,22 +1,31 @@
-"""Config files, and the records of runs, which have the same form."""
+"""Config files, and the run.toml of a run, which has the same form."""
 
 import tomllib
-from dataclasses import fields
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, TypeAlias, Union, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import Any, TypeAlias, get_args, get_origin
 
+from hotloop.agents import BUILT_IN
 from hotloop.cli.options import Options
 from hotloop.errors import SettingError
-from hotloop.runtime.settings import require_choice, unknown_name
-from hotloop.training.records import BUILT_IN
+from hotloop.io.descriptions import setting_from_json
+from hotloop.io.run_folder import OWN_CODE
+from hotloop.settings import (
+    alternatives,
+    declarations,
+    is_name,
+    plain_type,
+    require_choice,
+    require_valid,
+    takes_code,
+    unknown_name,
+)
 
 Config: TypeAlias = dict[str, Any]  # some of the options, the algorithm's name, and some of its "settings"
 
 ALGORITHMS = {name.lower(): algorithm for name, algorithm in BUILT_IN.items()}
 MAX_BYTES = 32 * 1024
 MAX_LINE = 2_000  # a dotted key takes the parser a time that grows with the square of its length
-_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a name", Path: "a path"}
 
 
 def read_config(path: Path, algorithm: str | None = None) -> Config:
@@ -49,10 +58,12 @@ def checked(table: dict[str, Any], algorithm: str | None) -> Config:
         raise SettingError(f"This is for {name}, but the command says {algorithm}. Leave the command's out.")
     if not isinstance(settings, dict):
         raise SettingError("settings must be a table. Begin it with the line [settings].")
-    if settings.get("encoder") not in (None, "None"):
-        raise SettingError("This run had an encoder of your own, which a file cannot hold. Start it from Python.")
-    settings = {key: value for key, value in settings.items() if key != "encoder"}
-    option_types, setting_types = _types(Options), _types(ALGORITHMS[name])
+    option_types, setting_types = declarations(Options), declarations(ALGORITHMS[name])
+    for key in settings.keys() & setting_types.keys():
+        if settings[key] == OWN_CODE or (takes_code(setting_types[key]) and settings[key] not in (None, "None")):
+            raise SettingError(
+                f"This run's {key} was code of your own, which a file cannot hold. Start it from Python."
+            )
     for key in options.keys() & setting_types.keys():
         raise SettingError(f"{key} is a setting of {name}. Move it below the line [settings].")
     for key in settings.keys() & option_types.keys():
@@ -76,38 +87,26 @@ def merged(*layers: Config) -> Config:
     return config
 
 
-def _types(owner: type) -> dict[str, Any]:
-    hints = get_type_hints(owner)
-    return {field.name: hints[field.name] for field in fields(owner) if field.name != "encoder"}
-
-
-def _typed(values: dict[str, Any], types: dict[str, Any]) -> dict[str, Any]:
-    typed = {}
-    for name, value in values.items():
-        hint = types[name]
-        kind, *rest = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-        try:
-            typed[name] = None if NoneType in rest and value in (None, "None") else _converted(value, kind)
-        except (TypeError, OverflowError):
-            raise SettingError(f"{name} must be {_described(kind)}, not {value!r:.80}.") from None
+def _typed(values: dict[str, Any], hints: dict[str, Any]) -> dict[str, Any]:
+    typed = {name: setting_from_json(_converted(value, hints[name]), hints[name]) for name, value in values.items()}
+    for name, value in typed.items():
+        require_valid(name, value, hints[name])
+        if bool in alternatives(hints[name]) and type(value) in (int, float):  # which Python would take for a flag
+            raise SettingError(f"{name} must be true or false, not {value}.")
     return typed
 
 
-def _converted(value: Any, kind: Any) -> Any:
-    if get_origin(kind) is tuple and isinstance(value, list):
-        return tuple(_converted(part, get_args(kind)[0]) for part in value)
-    if kind is int and type(value) is float and value.is_integer():  # as in steps = 1e6
-        value = int(value)
-    if (type(value) is int and abs(value) >= 2**63) or (type(value) is str and (not value or "\0" in value)):
-        raise TypeError
-    if type(value) is kind or (type(value), kind) in ((int, float), (str, Path)):
-        return kind(value)
-    if get_origin(kind) is Literal and value in get_args(kind):
-        return value
-    raise TypeError
-
-
-def _described(kind: Any) -> str:
-    if get_origin(kind) is tuple:
-        return f"a list, each item {_described(get_args(kind)[0])}"
-    return _WORDS.get(kind) or f"one of {get_args(kind)}"
+def _converted(value: Any, hint: Any) -> Any:
+    """TOML's way of writing a value, in the type that is declared. Anything else is left for the check to name."""
+    kinds = [plain_type(kind) for kind in alternatives(hint)]
+    if value == "None" and NoneType in kinds:
+        return None
+    if isinstance(value, dict):
+        return {name: None if part == "None" else part for name, part in value.items()}
+    if isinstance(value, list) and get_origin(kinds[0]) is tuple:
+        return [_converted(part, get_args(kinds[0])[0]) for part in value]
+    if type(value) is float and int in kinds and value.is_integer():  # as in steps = 1e6
+        return int(value)
+    if type(value) is int and float in kinds and abs(value) < 2**63:
+        return float(value)
+    return Path(value) if Path in kinds and is_name(value) else value

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import torch
 
+from hotloop.io.run_folder import versions
 from hotloop.kernels import kernel_name, kernels_for, reference
 from hotloop.kernels.selfcheck import disagreement
-from hotloop.runtime.devices import describe_device, free_bytes, resolve_device
-from hotloop.training.run_folder import versions
+from hotloop.system.devices import describe_device, free_bytes, resolve_device
+from hotloop.testing.agreement import CASES
 
 AGENT_SECONDS = 180  # after which an agent's check counts as hung
 _CHECK = "hotloop.testing.agreement"
-_AGENTS = ("DQN", "PPO", "FMQ", "MPC", "ConvNet")
 _TRACEBACK_LINES = 30
 
 
@@ -71,7 +71,7 @@ def _check_agents(device: torch.device) -> bool:
     """Each gets a process of its own, because CUDA cannot go on after a failed capture."""
     failures = {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for name, verdict in zip(_AGENTS, pool.map(lambda name: _check_agent(name, device), _AGENTS), strict=True):
+        for name, verdict in zip(CASES, pool.map(lambda name: _check_agent(name, device), CASES), strict=True):
             _show(name, verdict.summary)
             if verdict.failure:
                 failures[name] = verdict.failure

@@ -8,6 +8,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import make_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,6 +23,7 @@ from hotloop.cli.plot import Plot
 from hotloop.cli.resuming import Saved, holds_run
 from hotloop.cli.train import Train
 from hotloop.errors import HotloopError, SettingError
+from hotloop.settings import DefaultCount, DefaultNumber, alternatives, declarations
 from hotloop.training.progress import say
 
 _DESCRIPTION = "GPU-first reinforcement learning."
@@ -60,8 +62,20 @@ def _commands() -> Any:
 
 
 def _unchecked(algorithm: type) -> type:
-    """The flags alone may be only some of the settings, so they are checked later, with the rest."""
-    return type(algorithm.__name__, (algorithm,), {"__post_init__": lambda _: None, "__doc__": algorithm.__doc__})
+    """The flags alone may be only some of the settings, so they are checked later, with the rest.
+
+    A setting that is a flag or else settings of its own, as hindsight is, is only the flag here.
+    """
+    hints = declarations(algorithm)
+    flags: list[tuple[str, Any, Any]] = []
+    for name, hint in hints.items():
+        default = getattr(algorithm, name, None)
+        if hint is not bool and bool in alternatives(hint):
+            flags.append((name, bool, False))
+        elif isinstance(default, DefaultCount | DefaultNumber):  # tyro's cache would confuse it with an equal number
+            flags.append((name, hint, default.real))
+    members = {"__post_init__": lambda _: None, "__doc__": algorithm.__doc__}
+    return make_dataclass(algorithm.__name__, flags, bases=(algorithm,), namespace=members, frozen=True, kw_only=True)
 
 
 def _typed(args: list[str]) -> set[str]:

@@ -10,15 +10,15 @@ from tyro.conf import Positional
 from hotloop.cli.options import flag
 from hotloop.cli.recipe import choose_threads
 from hotloop.cli.resuming import seed_folders
-from hotloop.cli.scores import ONE_STEP, print_scores
+from hotloop.cli.scores import print_scores
 from hotloop.errors import SettingError
 from hotloop.flow import SMC, BeamSearch, BestOfN, Guided, Softmax
 from hotloop.flow.search import Search
-from hotloop.runtime.settings import given, require_count
-from hotloop.training import Policy, load_policy
+from hotloop.io.run_folder import CHECKPOINT
+from hotloop.policies import Policy, load_policy
+from hotloop.reports.video import record_video
+from hotloop.settings import given, require_count
 from hotloop.training.progress import say
-from hotloop.training.run_folder import CHECKPOINT
-from hotloop.training.video import record_video
 
 _SEARCHES: dict[str, Any] = {"best-of-n": BestOfN, "softmax": Softmax, "beam": BeamSearch, "guided": Guided, "smc": SMC}
 
@@ -54,7 +54,7 @@ class Searching:
             raise SettingError(f"{flag(name)} belongs to --search {takers}. Choose that, or leave it out.")
         if self.search is None:
             return None
-        return ONE_STEP if self.search == "one-step" else _SEARCHES[self.search](**settings)
+        return BestOfN(1) if self.search == "one-step" else _SEARCHES[self.search](**settings)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Inspect(Reading):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", HotloopWarning)  # the assumptions are listed below
             dataset = load_dataset(**vars(self))
-        doubts = [("suspicious", doubt) for doubt in _doubts(dataset)] or [("suspicious", "nothing")]
+        doubts = [("suspicious", disagreement) for disagreement in _doubts(dataset)] or [("suspicious", "nothing")]
         rows = [*_facts(dataset), *(("assumed", text) for text in dataset.assumptions), *doubts]
         width = max(len(name) for name, _ in rows) + 2
         print("\n".join(f"{name:<{width}}{value}" for name, value in rows))

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Annotated
 
 from tyro.conf import Positional
 
 from hotloop.data.request import EpisodeEnds
 from hotloop.errors import SettingError
-from hotloop.runtime.precision import Precision
-from hotloop.runtime.settings import given, require_count
+from hotloop.nets.precision import Precision
+from hotloop.settings import Count, Range, WholeNumber, declarations, require_valid
 from hotloop.spaces import ImageLayout
 
 STEPS, STEPS_PER_ENV, PRETRAIN_UPDATES = 100_000, 1_000, 10_000
@@ -23,7 +24,7 @@ class Reading:
     """The parts of the dataset's Dict observation to read."""
     subset: str | None = None
     """One of a robomimic file's masks, such as train."""
-    time_limit: int | None = None
+    time_limit: Count | None = None
     """The step at which the dataset's episodes were cut, where the file does not say."""
     episode_ends: EpisodeEnds = "auto"
     """How to take an end that could be a termination or a time-out."""
@@ -31,7 +32,7 @@ class Reading:
     """Whether D4RL's terminals end an episode. AntMaze's do not."""
     clip_actions: bool = False
     """Clip the dataset's actions to their space."""
-    max_bytes: int | None = None
+    max_bytes: Count | None = None
     """The limit on the dataset's unpacked size."""
 
 
@@ -42,15 +43,15 @@ READING = tuple(field.name for field in fields(Reading))
 class Options(Reading):
     env: Positional[str | None] = None
     """A Gymnasium id, a task such as hotloop/CartPole-v1, or a Doom .cfg file. None learns from the dataset alone."""
-    steps: int | None = None
+    steps: WholeNumber | None = None
     """Environment steps to train for: 100000 or 1000 for each environment, whichever is more. 0 only pretrains."""
-    num_envs: int | None = None
+    num_envs: Count | None = None
     """Parallel environments in each rank. None takes the algorithm's own number."""
     dataset: str | None = None
     """A file, a Minari folder or a local Minari id to learn from first."""
-    pretrain_updates: int | None = None
-    """Updates on the dataset before the first step: 10000."""
-    seed: int = 0
+    pretrain_updates: WholeNumber | None = None
+    """Updates on the dataset before the first step: 10000, for an algorithm that pretrains."""
+    seed: WholeNumber = 0
     """Seeds the weights, the environments and every draw."""
     seeds: tuple[int, ...] | None = None
     """Run each of these seeds in turn, and end with a table."""
@@ -58,15 +59,15 @@ class Options(Reading):
     """Where the record, the metrics and the checkpoint go. None makes a new folder under runs/."""
     resume: bool = False
     """Carry on with the run in --run-dir, or start it if it has no checkpoint."""
-    log_every: int | None = None
+    log_every: Count | None = None
     """Steps between rows of the log. None gives about 100 rows."""
-    checkpoint_every: int | None = None
+    checkpoint_every: WholeNumber | None = None
     """Steps or updates between checkpoints: a tenth of each phase. 0 saves only at its end."""
-    eval_every: int | None = None
+    eval_every: Count | None = None
     """Steps or updates between evaluations, which keep the best policy."""
-    eval_episodes: int = 10
+    eval_episodes: Count = 10
     """Episodes in each of those evaluations."""
-    episodes: int = 10
+    episodes: WholeNumber = 10
     """Episodes to evaluate at the end."""
     tensorboard: bool = find_spec("tensorboard") is not None
     """Write TensorBoard files. On by default wherever it is installed."""
@@ -74,7 +75,7 @@ class Options(Reading):
     """Show a bar in a terminal, or a line every ten seconds elsewhere."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
-    threads: int | None = None
+    threads: Annotated[int, Range(1, 4096)] | None = None
     """Torch's CPU threads. None is one, unless there are images."""
     capture: bool = True
     """Run each step as a CUDA graph."""
@@ -88,10 +89,8 @@ class Options(Reading):
     """Where an image's channels are, if its shape does not tell."""
 
     def check(self) -> None:
-        """What the trainer does not check itself."""
-        lengths = given(steps=self.steps, pretrain_updates=self.pretrain_updates)
-        require_count(0, episodes=self.episodes, **lengths, **given(checkpoint_every=self.checkpoint_every))
-        require_count(1, 4096, **given(threads=self.threads))
+        for name, hint in declarations(Options).items():
+            require_valid(name, getattr(self, name), hint)
         if self.seeds is not None and (len(set(self.seeds)) < max(2, len(self.seeds)) or min(self.seeds) < 0):
             raise SettingError(f"seeds must list two or more different seeds, as in --seeds 0 1 2, not {self.seeds}.")
         if self.resume and self.run_dir is None:

@@ -8,10 +8,10 @@ from tyro.conf import Positional
 from hotloop.cli.config import Config, read_config
 from hotloop.cli.resuming import seed_folders
 from hotloop.errors import SettingError
-from hotloop.training import load_metrics
-from hotloop.training.plots import plot_runs
+from hotloop.io.metrics import load_metrics
+from hotloop.io.run_folder import CONFIG
+from hotloop.reports.plots import plot_runs
 from hotloop.training.progress import say
-from hotloop.training.run_folder import RECORD
 
 _DECISIVE = ("algorithm", "env", "dataset", "steps", "pretrain_updates", "num_envs", "precision", "settings")
 
@@ -55,7 +55,7 @@ class _Group:
     def of(cls, name: str) -> "_Group":
         folders = list(seed_folders(Path(name)).values()) or [Path(name)]
         try:
-            records = [read_config(folder / RECORD) for folder in folders]
+            records = [read_config(folder / CONFIG) for folder in folders]
         except SettingError:  # such as a run of the user's own algorithm, which is drawn by itself
             return cls([name], folders)
         recipe = {key: records[0].get(key) or None for key in _DECISIVE}

@@ -11,10 +11,11 @@ from hotloop.cli.options import PRETRAIN_UPDATES, READING, STEPS, STEPS_PER_ENV,
 from hotloop.cli.resuming import Saved, holds_run
 from hotloop.data import OfflineDataset, load_dataset
 from hotloop.errors import CapacityError, CheckpointError, SettingError
+from hotloop.io.run_folder import CHECKPOINT
 from hotloop.nets.encoders import has_image
-from hotloop.runtime.settings import given, is_given
-from hotloop.training import Policy, Trainer
-from hotloop.training.run_folder import CHECKPOINT
+from hotloop.policies import Policy
+from hotloop.settings import Checked, given, is_given
+from hotloop.training import Trainer
 
 _FOR_THE_TRAINER = (
     *("seed", "run_dir", "log_every", "eval_every", "eval_episodes", "tensorboard", "progress"),
@@ -56,14 +57,19 @@ class Recipe:
 
     def config(self) -> Config:
         """What repeats this run from any working directory, into a new folder."""
-        unwanted = ["run_dir", "resume", "encoder", "seed" if self.options.seeds else "seeds"]
+        unwanted = ["run_dir", "resume", "seed" if self.options.seeds else "seeds"]
         unwanted += [] if self.options.dataset else [*READING, "dataset"]
         unwanted += ["tensorboard"] * self.options.tensorboard  # the next machine may lack it
         options, settings = (
             {key: value for key, value in vars(part).items() if key not in unwanted}
             for part in (self.options, self.algorithm)
         )
-        settings = {name: value for name, value in settings.items() if value is None or is_given(value)}
+        settings = {
+            name: value
+            for name, value in settings.items()
+            if is_given(value) or value != getattr(type(self.algorithm), name)
+        }
+        settings = {name: vars(x) if isinstance(x, Checked) else x for name, x in settings.items()}
         if self.options.dataset and (path := Path(self.options.dataset)).exists():
             options["dataset"] = str(path.absolute())
         return {"algorithm": type(self.algorithm).__name__.lower(), **options, "settings": settings}
@@ -84,7 +90,7 @@ class Recipe:
                 raise CapacityError("The networks do not fit in memory. Make hidden smaller.") from error
             raise
         resolved = {"steps": steps, "pretrain_updates": updates, "num_envs": trainer.engine.num_envs or None}
-        trainer.record = self.config() | resolved
+        trainer.extra_config = self.config() | resolved
         choose_threads(trainer.policy, self.options.threads)
         return trainer
 
@@ -101,10 +107,12 @@ class Recipe:
 
     def _lengths(self, dataset: OfflineDataset | None) -> tuple[int, int]:
         o = self.options
-        imitates = getattr(self.algorithm, "critics", None) == 0 or (dataset is not None and not dataset.has_rewards)
+        abilities = self.algorithm.abilities(dataset is None or dataset.has_rewards)
+        imitates = not abilities.learns_online
         usual_steps = 0 if o.env is None or imitates else max(STEPS, STEPS_PER_ENV * (o.num_envs or 1))
         steps = usual_steps if o.steps is None else o.steps
-        updates = PRETRAIN_UPDATES * (dataset is not None) if o.pretrain_updates is None else o.pretrain_updates
+        usual_updates = PRETRAIN_UPDATES if dataset is not None and abilities.pretrains else 0
+        updates = usual_updates if o.pretrain_updates is None else o.pretrain_updates
         if steps and o.env is None:
             raise SettingError("--steps needs an environment. Name one, or leave --steps out to only pretrain.")
         if steps and imitates:

@@ -1,17 +1,17 @@
 """What a run's folder says of it, and which changes the run can carry on with."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from hotloop.cli.config import Config, checked, merged, read_config
 from hotloop.cli.options import READING, Options, flag
 from hotloop.errors import CheckpointError, SettingError
-from hotloop.training.archive import MANIFEST, Archive
+from hotloop.io.archive import MANIFEST, Archive
+from hotloop.io.descriptions import Task, algorithm_from_json, names_code
+from hotloop.io.metrics import METRICS_FILE
+from hotloop.io.run_folder import CHECKPOINT, CONFIG
+from hotloop.settings import fill_defaults
 from hotloop.training.checkpoint import with_saved_defaults
-from hotloop.training.metrics import METRICS_FILE
-from hotloop.training.records import Task, algorithm_from_record, names_code
-from hotloop.training.run_folder import CHECKPOINT, RECORD
 
 _FIXED = ("env", "seed", "num_envs", "image_layout", "dataset", *READING)
 _CHOSEN_AT_THE_START = ("env", "steps", "pretrain_updates", "num_envs")  # where None means "as it was"
@@ -19,7 +19,7 @@ _CHOSEN_AT_THE_START = ("env", "steps", "pretrain_updates", "num_envs")  # where
 
 def holds_run(folder: Path) -> bool:
     try:
-        return any((folder / name).exists() for name in (RECORD, CHECKPOINT, METRICS_FILE))
+        return any((folder / name).exists() for name in (CONFIG, CHECKPOINT, METRICS_FILE))
     except OSError as error:
         raise CheckpointError(f"Cannot look into {folder}: {error.strerror}. Choose another folder.") from None
 
@@ -31,15 +31,15 @@ def seed_folders(folder: Path) -> dict[int, Path]:
 
 
 class Saved:
-    """`config` is the run as last started: its record, or failing that, what its checkpoint knows."""
+    """`config` is the run as last started: its run.toml, or failing that, what its checkpoint knows."""
 
     def __init__(self, folder: Path, algorithm: str | None = None) -> None:
         self.folder = folder
         self.archive = Archive(folder / CHECKPOINT) if (folder / CHECKPOINT / MANIFEST).exists() else None
         self._checkpointed = _config_of(self.archive, algorithm) if self.archive else {}
         algorithm = self._checkpointed.get("algorithm", algorithm)
-        recorded = read_config(folder / RECORD, algorithm) if (folder / RECORD).is_file() else {}
-        self.config = merged(self._checkpointed, recorded)
+        written = read_config(folder / CONFIG, algorithm) if (folder / CONFIG).is_file() else {}
+        self.config = merged(self._checkpointed, written)
 
     def overridden_by(self, wanted: Config) -> Config:
         wanted = {key: value for key, value in wanted.items() if value is not None or key not in _CHOSEN_AT_THE_START}
@@ -66,14 +66,15 @@ class Saved:
                 self._refuse(name, before, now)
         if self.archive:
             with self.archive.interpreting():
-                self._require_same_settings(self.archive.record, algorithm)
-                self._require_room(self.archive.record["trainer"], options)
+                self._require_same_settings(self.archive.manifest, algorithm)
+                self._require_room(self.archive.manifest["trainer"], options)
 
-    def _require_same_settings(self, record: dict[str, Any], algorithm: Any) -> None:
-        task = Task.from_record(record["task"])
-        spec, (algorithm, _) = task.spec(), with_saved_defaults(algorithm, task, record["trainer"])
-        saved: Any = algorithm_from_record(record["algorithm"])
-        before, now = asdict(saved.resolved(spec)), asdict(algorithm.resolved(spec))
+    def _require_same_settings(self, manifest: dict[str, Any], algorithm: Any) -> None:
+        task = Task.from_json(manifest["task"])
+        spec, (algorithm, _) = task.spec(), with_saved_defaults(algorithm, task, manifest["trainer"])
+        saved, _ = with_saved_defaults(algorithm_from_json(manifest["algorithm"]), task, manifest["trainer"])
+        for_one = saved.defaults_for(spec, 1, bool(manifest["trainer"]["ranks"][0]["dataset"]))
+        before, now = (vars(fill_defaults(settings, for_one).resolved(spec)) for settings in (saved, algorithm))
         for name in before:
             if before[name] != now[name]:
                 self._refuse(name, before[name], now[name])
@@ -94,14 +95,14 @@ class Saved:
 
 
 def _config_of(archive: Archive, algorithm: str | None) -> Config:
-    if "trainer" not in archive.record:
+    if "trainer" not in archive.manifest:
         raise CheckpointError(f"{archive.folder} holds only a policy, which cannot be trained on. Use hotloop eval.")
     with archive.interpreting():
-        record, options = archive.record["algorithm"], dict(archive.record["trainer"]["options"])
-        algorithm_from_record(record)  # refuses a run that needs the user's own code
+        saved, options = archive.manifest["algorithm"], dict(archive.manifest["trainer"]["options"])
+        algorithm_from_json(saved)  # refuses a run that needs the user's own code
         table = {name: value for name, value in options.items() if hasattr(Options, name)}
-        table |= {"algorithm": record["name"], "settings": record["settings"], "steps": options["total_steps"]}
+        table |= {"algorithm": saved["name"], "settings": saved["settings"], "steps": options["total_steps"]}
         try:
-            return checked(table | {"env": archive.record["task"]["env_id"]}, algorithm)
+            return checked(table | {"env": archive.manifest["task"]["env_id"]}, algorithm)
         except SettingError as error:
             raise SettingError(f"{archive.folder}: {error}") from None

@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 
-from hotloop.agents.fmq import FMQController
-from hotloop.flow import BestOfN
-from hotloop.training import Evaluation, Policy, evaluate
-from hotloop.training.statistics import bootstrap_interval, interquartile_mean
-
-ONE_STEP = BestOfN(1)
+from hotloop.policies import Evaluation, Policy, evaluate
+from hotloop.reports.statistics import bootstrap_interval, interquartile_mean
 
 
 def print_scores(policies: dict[int, Policy], env: str, episodes: int, seed: int = 0) -> None:
-    """Of the policy of each seed, and with several, a table. A searched score comes with the one-step score."""
+    """Of the policy of each seed, and with several, a table."""
     figures: dict[str, list[float]] = {}
     for own_seed, policy in policies.items():
         for name, player in _players(policy).items():
@@ -32,13 +28,7 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def _players(policy: Policy) -> dict[str, Policy]:
-    if not isinstance(policy.controller, FMQController):
-        return {"": policy}
-    search = policy.controller.search
-    name = type(search).__name__.lower().removesuffix("search")
-    if isinstance(search, BestOfN):
-        name = f"best-of-{search.n}" + f" in {search.steps} jumps" * (search.steps > 1)
-    return ({} if search == ONE_STEP else {name: policy}) | {"one-step": policy.with_options(search=ONE_STEP)}
+    return {name: policy.with_options(**options) for name, options in policy.controller.ways_to_score().items()}
 
 
 def _figures(score: Evaluation) -> dict[str, float]:

@@ -16,12 +16,13 @@ from hotloop.cli.options import Options
 from hotloop.cli.recipe import Recipe
 from hotloop.cli.scores import print_scores
 from hotloop.errors import CheckpointError, EnvError, NonFiniteError
-from hotloop.runtime.devices import resolve_device
-from hotloop.runtime.ranks import Ranks, join_ranks
-from hotloop.training import Policy, Trainer
-from hotloop.training.archive import MANIFEST, Archive
+from hotloop.io.archive import MANIFEST, Archive
+from hotloop.io.run_folder import CHECKPOINT, CONFIG, write_config
+from hotloop.policies import Policy
+from hotloop.system.devices import resolve_device
+from hotloop.system.ranks import Ranks, join_ranks
+from hotloop.training import Trainer
 from hotloop.training.progress import say
-from hotloop.training.run_folder import CHECKPOINT, RECORD, write_record
 
 Settings = TypeVar("Settings")
 
@@ -57,7 +58,7 @@ class Train(Options, Generic[Settings]):
                     gc.collect()  # or the last seed's replay would crowd out this one's
                 with run.trainer() as trainer:
                     if recipe.options.seeds and ranks.index == 0:
-                        write_record(folder / RECORD, recipe.config())
+                        write_config(folder / CONFIG, recipe.config())
                     _learn(trainer, run.options, folder)
                 policies[run.options.seed] = trainer.policy
                 del trainer
@@ -126,7 +127,7 @@ def _learn(trainer: Trainer, options: Options, resumable: Path) -> None:
 
 def _say_what_is_saved(path: Path) -> None:
     if (path / MANIFEST).exists():
-        state = Archive(path).record["trainer"]
+        state = Archive(path).manifest["trainer"]
         say(f"Saved {_extent(state['offline']['done'], state['online']['done'])} to {path}")
 
 

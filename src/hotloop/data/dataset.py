@@ -21,8 +21,9 @@ from hotloop.data.request import Contents
 from hotloop.data.slots import Episode, Slots, slots_from_episodes
 from hotloop.data.target import plain_id
 from hotloop.errors import DatasetError, SettingError, SlotError
-from hotloop.replay.chunks import Chunks, offline_chunks
-from hotloop.runtime.settings import require_count, require_number
+from hotloop.replay.store import FrozenStore, Store
+from hotloop.replay.windows import Chunks, action_chunk
+from hotloop.settings import require_count, require_number
 from hotloop.spaces import ActionCodec, ImageLayout, ObservationCodec
 from hotloop.trees import Tree, tree_map
 
@@ -176,8 +177,8 @@ class OfflineDataset:
             rows = torch.randint(len(self), (int(n_or_indices),), generator=generator, device=device).cpu()
         else:
             rows = self._checked_indices(n_or_indices)
-        data, starts = self._sampled
-        return offline_chunks(data, starts[rows], chunk, gamma)._replace(indices=rows)
+        window = self._store.window(self._store.starts[rows], after=chunk)
+        return action_chunk(window, gamma)._replace(indices=rows)
 
     def for_training(
         self, observation_space: gym.Space, action_space: gym.Space, image_layout: ImageLayout = "auto"
@@ -211,9 +212,8 @@ class OfflineDataset:
         return Contents(self.format, self.slots, self.observation_space, self.action_space, self.env_spec)
 
     @cached_property
-    def _sampled(self) -> tuple[Offline, Tensor]:
-        data = self.for_training(self.observation_space, self.action_space)
-        return data, data.live.nonzero()[:, 0]
+    def _store(self) -> FrozenStore:
+        return Store.from_dataset(self.for_training(self.observation_space, self.action_space), _CPU, copy=False)
 
     def _checked_indices(self, indices: Any) -> Tensor:
         rows = indices.numpy(force=True) if isinstance(indices, Tensor) else np.asarray(indices)

@@ -19,7 +19,7 @@ from hotloop.data.sources import Budget, MemorySource, NpzSource, Source
 from hotloop.data.target import opened
 from hotloop.envs import EnvLike
 from hotloop.errors import DatasetError, SettingError, warn
-from hotloop.runtime.settings import given, require_count, require_flag, require_keys
+from hotloop.settings import given, require_count, require_flag, require_keys
 
 # The order matters: d3rlpy's and OGBench's files have D4RL's keys too.
 _READERS = (minari, robomimic, d3rlpy, stable_baselines, imitation, ogbench, d4rl)

@@ -12,6 +12,7 @@ from hotloop.errors import DatasetError, warn
 from hotloop.kernels.layout import TERMINAL
 from hotloop.replay.chunks import ChunkReplay
 from hotloop.replay.prioritized import PrioritizedReplay
+from hotloop.replay.store import FrozenStore, Store
 from hotloop.replay.transitions import TransitionReplay
 from hotloop.spaces import ActionCodec
 from hotloop.trees import tree_map
@@ -36,14 +37,14 @@ def slots_from_replay(replay: Replay, action_space: gym.Space | None) -> Slots:
     if isinstance(replay, PrioritizedReplay):
         return _from_fields(replay)
     if isinstance(replay, TransitionReplay):
-        return _from_lanes(replay)
+        return _from_lanes(replay.online)
     if not isinstance(replay, ChunkReplay):
         raise DatasetError(
             f"A {type(replay).__name__} is not one of hotloop's replays. Give its arrays to from_transitions."
         )
     parts = [_from_lanes(replay.online)] if replay.online is not None and len(replay.online) else []
     if replay.dataset is not None:
-        offline = Slots(*tree_map(lambda x: x.numpy(force=True), replay.dataset))
+        offline = _from_dataset(replay.dataset)
         parts = [offline, *(part._replace(reward=None) if offline.reward is None else part for part in parts)]
     if not parts:
         raise DatasetError(EMPTY)
@@ -56,7 +57,7 @@ def slots_from_replay(replay: Replay, action_space: gym.Space | None) -> Slots:
 
 
 def _from_fields(replay: PrioritizedReplay) -> Slots:
-    fields, added = replay.fields.tree, int(replay.added)
+    fields, added = replay.fields.tensors, int(replay.added)
     if not {"obs", "action", "next_obs"} <= fields.keys():
         raise DatasetError(
             f"It has the fields {list(fields)}, but needs obs, action and next_obs, and may have reward, "
@@ -67,10 +68,21 @@ def _from_fields(replay: PrioritizedReplay) -> Slots:
     return slots_from_transitions(*(tree_map(lambda x: x[order], fields.get(name)) for name in names))
 
 
-def _from_lanes(replay: TransitionReplay) -> Slots:
-    lanes, fields = replay.lanes, replay.fields.tree
-    firsts = torch.arange(replay.num_envs, device=replay.device)[:, None] * lanes.length
-    ring = firsts + (lanes.heads[:, None] + torch.arange(lanes.length, device=replay.device)) % lanes.length
+def _from_dataset(store: FrozenStore) -> Slots:
+    fields, flags = store.fields.tensors, store.lanes.flags
+    slots = (
+        fields["obs"],
+        fields["action"],
+        store.lanes.rewards if store.has_rewards else None,
+        flags != 0,
+        flags >= TERMINAL,
+    )
+    return Slots(*tree_map(lambda x: x.numpy(force=True), slots))
+
+
+def _from_lanes(store: Store) -> Slots:
+    lanes, fields = store.lanes, store.fields.tensors
+    ring = store.moved(store.head_slots()[:, None], torch.arange(lanes.length, device=store.device))
     live = lanes.flags[ring] != 0
     now, after = ring[live], ring.roll(-1, 1)[live]
     return slots_from_transitions(

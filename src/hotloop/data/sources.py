@@ -12,7 +12,7 @@ import torch
 
 from hotloop.data.checks import DAMAGED, as_arrays, listing, numbers, parsing
 from hotloop.errors import DatasetError
-from hotloop.runtime.devices import free_bytes
+from hotloop.system.devices import free_bytes
 from hotloop.trees import Tree, tree_leaves, tree_map
 
 MOST_EXPANSION = 2000  # times the size on disk; zip and gzip cannot pass 1,032

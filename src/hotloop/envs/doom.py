@@ -23,8 +23,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 
 from hotloop.envs.host import HostEnv
 from hotloop.errors import EnvError, SettingError
-from hotloop.runtime.devices import DeviceLike, resolve_device
-from hotloop.runtime.settings import require_count
+from hotloop.settings import require_count
+from hotloop.system.devices import DeviceLike, resolve_device
 from hotloop.trees import Tree
 
 REPLY_SECONDS = 30  # an engine that is silent for this long counts as dead

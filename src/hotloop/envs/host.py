@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -61,7 +61,7 @@ class HostEnv(TensorEnv):
     def reset(self, seed: int) -> tuple[Tree, Tensor | None]:
         self._await_upload()
         self._reset(seed)
-        outcome = self._upload()
+        outcome = self.upload()
         return outcome.obs, outcome.legal
 
     def step(self, action: Tree) -> Outcome:
@@ -69,18 +69,31 @@ class HostEnv(TensorEnv):
         return self.collect()
 
     def send(self, action: Tree) -> None:
-        self._send(tree_map(lambda x: x.numpy(force=True).copy(), action))
+        self._send(self.download(action))
 
     def collect(self) -> Outcome:
         self._await_upload()
         self._collect()
-        return self._upload()
+        return self.upload()
+
+    def download(self, action: Tree) -> Tree:
+        return tree_map(lambda x: x.numpy(force=True).copy(), action)
+
+    def simulate(self, action: Tree) -> None:
+        """The part of a step between `download` and `upload`, for a caller that times them apart."""
+        self._send(action)
+        self._await_upload()
+        self._collect()
+
+    def simulator_method(self, name: str) -> Callable[..., Any] | None:
+        """A method of one of the simulators, to be called in this process. None if there is none within reach."""
+        return None
 
     def _await_upload(self) -> None:
         if self._copied is not None:
             self._copied.synchronize()
 
-    def _upload(self) -> Outcome:
+    def upload(self) -> Outcome:
         if self.masked:
             stuck = rows_without_legal_action(self.host.legal, self._counts)
             if stuck.any():

@@ -21,8 +21,8 @@ from hotloop.envs.singles import SingleEnvs
 from hotloop.envs.task import DeviceTask
 from hotloop.envs.vector import VectorAdapter
 from hotloop.errors import DeviceError, EnvError, SettingError
-from hotloop.runtime.devices import DeviceLike, resolve_device
-from hotloop.runtime.settings import given, require_count
+from hotloop.settings import given, require_count
+from hotloop.system.devices import DeviceLike, resolve_device
 
 
 class Simulator(Protocol):

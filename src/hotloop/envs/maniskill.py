@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hotloop.envs.base import Outcome, TensorEnv
 from hotloop.envs.origin import is_a, layers
-from hotloop.runtime.devices import resolve_device
-from hotloop.runtime.seeds import derive_seed
+from hotloop.system.devices import resolve_device
+from hotloop.system.seeds import derive_seed
 from hotloop.trees import Tree, tree_map
 
 

@@ -1,6 +1,6 @@
 """Ordinary Gymnasium environments, stepped one after another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -65,6 +65,9 @@ class SingleEnvs(HostEnv):
         put(host.obs, EVERY_ROW, host.next_obs)
         for i in finished:
             self._begin(i)
+
+    def simulator_method(self, name: str) -> Callable[..., Any] | None:
+        return self.envs[0].get_wrapper_attr(name) if self.envs[0].has_wrapper_attr(name) else None
 
     def state_dict(self) -> dict[str, Any] | None:
         states = [self._state_of(i) for i in range(self.num_envs)]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from hotloop.envs.base import Outcome, TensorEnv, restart_rows
 from hotloop.errors import EnvError
-from hotloop.runtime.devices import DeviceLike, resolve_device
-from hotloop.runtime.seeds import Rng, derive_seed
-from hotloop.runtime.settings import given, require_count
+from hotloop.settings import given, require_count
+from hotloop.system.devices import DeviceLike, resolve_device
+from hotloop.system.seeds import Rng, derive_seed
 from hotloop.trees import Tree, tree_copy, tree_leaves, tree_map
 
 

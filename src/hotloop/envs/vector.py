@@ -1,6 +1,7 @@
 """Gymnasium vector environments, in all three autoreset modes."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -26,6 +27,8 @@ def keep_final_observations(vector: Any) -> None:
 
 class VectorAdapter(HostEnv):
     """Where `overlaps` is true, the step is split into `_dispatch` and `_receive`."""
+
+    _local_copy: Any = None
 
     def __init__(self, env: VectorEnv, device: torch.device) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, device)
@@ -127,5 +130,14 @@ class VectorAdapter(HostEnv):
             for i in np.flatnonzero(rows):
                 target[i] = self._checked_mask(info["action_mask"][i] if given[i] else None, final)
 
+    def simulator_method(self, name: str) -> Callable[..., Any] | None:
+        """Workers may be in the middle of a step when it is called, so it is that of one more copy, made here."""
+        if self._local_copy is None and (factories := getattr(self.env.unwrapped, "env_fns", None)):
+            self._local_copy = factories[0]()
+        has_it = self._local_copy is not None and self._local_copy.has_wrapper_attr(name)
+        return self._local_copy.get_wrapper_attr(name) if has_it else None
+
     def close(self) -> None:
         self.env.close()
+        if self._local_copy is not None:
+            self._local_copy.close()

@@ -3,7 +3,6 @@
 A flow is any function `u(obs, x, r, t)`: the average velocity of the jump that takes `x` from time r to t.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,33 +11,37 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hotloop.errors import FieldError, SettingError
-from hotloop.module import Module
-from hotloop.nets.mlp import MLP
-from hotloop.runtime.precision import reduced_precision
-from hotloop.runtime.settings import require_count, require_widths
-from hotloop.runtime.shortcuts import takes_shortcuts
+from hotloop.graphs.private import aten
+from hotloop.kernels.shortcuts import gelu
+from hotloop.nets.mlp import MLP, CustomHead, HeadFactory
+from hotloop.nets.precision import Network, reduced_precision
+from hotloop.settings import require_count, require_widths
 
 Time: TypeAlias = Tensor | float  # one for all rows, or [rows, 1]
 Flow: TypeAlias = Callable[[Any, Tensor, Any, Any], Tensor]
 
-_SLOPE = (8 / math.pi) ** 0.5
-_MANY_VALUES = 2**14
 
+class FlowMapActor(Network):
+    """An MLP on the observation, the point and both times. It gives the average velocity (Boffi et al., 2025).
 
-def gelu(x: Tensor) -> Tensor:
-    """The tanh form. On a CPU a sigmoid gives the same values in half the time, if no gradient is needed."""
-    if x.requires_grad or x.dtype != torch.float32 or x.numel() < _MANY_VALUES or not takes_shortcuts(x.device):
-        return functional.gelu(x, approximate="tanh")
-    return torch.addcmul(x.new_full((), _SLOPE), x, x, value=0.044715 * _SLOPE).mul_(x).sigmoid_().mul_(x)
-
-
-class FlowMapActor(Module):
-    """An MLP on the observation, the point and both times. `time_features=0` gives it the raw times."""
+    Args:
+        obs_dim: The size of an observation, or of its features.
+        action_dim: The size of an action, or of a whole chunk.
+        hidden: The MLP's layer widths.
+        time_features: How many sines and cosines stand for each time. 0 gives the raw times.
+        head: Makes a network of your own in the place of the MLP.
+    """
 
     frequencies: Tensor
 
     def __init__(
-        self, obs_dim: int, action_dim: int, *, hidden: Sequence[int] = (512, 512, 512, 512), time_features: int = 64
+        self,
+        obs_dim: int,
+        action_dim: int,
+        *,
+        hidden: Sequence[int] = (512, 512, 512, 512),
+        time_features: int = 64,
+        head: HeadFactory | None = None,
     ) -> None:
         super().__init__()
         require_count(0, obs_dim=obs_dim, time_features=time_features)
@@ -48,9 +51,14 @@ class FlowMapActor(Module):
             raise SettingError(f"time_features must be even, for cosines and sines, not {time_features}.")
         self.obs_dim, self.action_dim, self.time_features = obs_dim, action_dim, time_features
         self.register_buffer("frequencies", 10_000 ** -torch.linspace(0, 1, time_features // 2), persistent=False)
-        self.net = MLP(obs_dim + action_dim + 2 * (time_features or 1), hidden, action_dim, activation=gelu)
-        for parameter in self.net.parameters():
-            (nn.init.xavier_uniform_ if parameter.dim() == 2 else nn.init.zeros_)(parameter)
+        inputs = obs_dim + action_dim + 2 * (time_features or 1)
+        self.net: nn.Module
+        if head is not None:
+            self.net = CustomHead(head, inputs, action_dim, "actor_head")
+        else:
+            self.net = MLP(inputs, hidden, action_dim, activation=gelu)
+            for parameter in self.net.parameters():
+                (nn.init.xavier_uniform_ if parameter.dim() == 2 else nn.init.zeros_)(parameter)
 
     def forward(self, obs: Tensor, x: Tensor, r: Time, t: Time) -> Tensor:
         """The average velocity, for [rows, obs_dim] and [rows, action_dim]. A time is a number, or one per row."""
@@ -60,31 +68,31 @@ class FlowMapActor(Module):
         self, obs: Tensor, steps: int = 1, *, generator: torch.Generator | None = None, euler: bool = False
     ) -> Tensor:
         """An action for each row, clipped to [-1, 1]. `euler` suits an actor that only knows its diagonal."""
-        noise = torch.randn(len(obs), self.action_dim, dtype=obs.dtype, device=obs.device, generator=generator)
+        noise = torch.randn(obs.shape[0], self.action_dim, dtype=obs.dtype, device=obs.device, generator=generator)
         return transport(self, obs, noise, steps, euler=euler).clamp(-1, 1)
 
     @reduced_precision
     def derivative(self, obs: Tensor, x: Tensor, r: Tensor, t: Tensor, dx: Tensor | None) -> tuple[Tensor, Tensor]:
         """See the function `derivative`. Carrying the tangent by hand is quicker than `torch.func.jvp`."""
-        pulse = self._embedding_slope(t if dx is None else r)
-        still = torch.zeros_like(pulse)
-        moving = (torch.zeros_like(x), still, pulse) if dx is None else (dx, pulse, still)
+        time_slope = self._embedding_slope(t if dx is None else r)
+        still = torch.zeros_like(time_slope)
+        moving = (torch.zeros_like(x), still, time_slope) if dx is None else (dx, time_slope, still)
         value, tangent = self._inputs(obs, x, r, t), torch.cat([torch.zeros_like(obs), *moving], 1)
         parameters = list(self.net.parameters())
         for layer, (weight, bias) in enumerate(zip(parameters[::2], parameters[1::2], strict=True)):
             if layer:
-                value, tangent = gelu(value), torch.ops.aten.gelu_backward(tangent, value, approximate="tanh")
+                value, tangent = gelu(value), aten.gelu_backward(tangent, value, approximate="tanh")
             value, tangent = functional.linear(value, weight, bias), functional.linear(tangent, weight)
         return value, tangent
 
     def _inputs(self, obs: Tensor, x: Tensor, r: Time, t: Time) -> Tensor:
-        if obs.shape != (len(x), self.obs_dim) or x.shape[1:] != (self.action_dim,):
+        if obs.shape != (x.shape[0], self.obs_dim) or x.shape[1:] != (self.action_dim,):
             raise FieldError(
                 f"The actor takes obs [rows, {self.obs_dim}] and x [rows, {self.action_dim}], not "
                 f"{tuple(obs.shape)} and {tuple(x.shape)}. Flatten them, or build it with those sizes."
             )
         times = (time.reshape(-1, 1) if isinstance(time, Tensor) else x.new_full((1, 1), time) for time in (r, t))
-        return torch.cat([obs, x, *(self._embedding(time).expand(len(x), -1) for time in times)], 1)
+        return torch.cat([obs, x, *(self._embedding(time).expand(x.shape[0], -1) for time in times)], 1)
 
     def _embedding(self, time: Tensor) -> Tensor:
         if not self.time_features:
@@ -114,7 +122,7 @@ def transport(flow: Flow, obs: Any, noise: Tensor, steps: int = 1, *, euler: boo
 
 def derivative(flow: Flow, obs: Any, x: Tensor, r: Tensor, t: Tensor, dx: Tensor | None) -> tuple[Tensor, Tensor]:
     """The flow and its forward-mode derivative: as the start moves with velocity `dx`, or without it, as t moves."""
-    if type(flow) is FlowMapActor:
+    if type(flow) is FlowMapActor and type(flow.net) is MLP:
         return flow.derivative(obs, x, r, t, dx)
     one, zero = torch.ones_like(r), torch.zeros_like(r)
     tangents = (torch.zeros_like(x), zero, one) if dx is None else (dx, one, zero)

@@ -1,4 +1,8 @@
-"""What a flow map learns from: diagonal batches for its velocity field, and ESD batches for its jumps."""
+"""What a flow map learns from: diagonal batches for its velocity field, and ESD batches for its jumps.
+
+ESD is Eulerian self-distillation (Boffi, Albergo and Vanden-Eijnden, 2025): the map learns its long jumps from its own
+short ones. The Lagrangian and progressive teachers of that paper use the same batches.
+"""
 
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
@@ -7,7 +11,7 @@ from torch import Tensor
 
 from hotloop.errors import FieldError, SettingError
 from hotloop.flow.actor import Flow, derivative
-from hotloop.runtime.settings import require_number
+from hotloop.settings import require_number
 
 Teacher: TypeAlias = Literal["eulerian", "lagrangian", "progressive"]
 Normalization: TypeAlias = Literal["row", "batch", "none"]
@@ -59,13 +63,27 @@ def curriculum(update: int, warmup: int, anneal_end: int) -> float:
 
 
 def diagonal_loss(flow: Flow, batch: DiagonalBatch, valid: Tensor | None = None) -> Tensor:
-    """`valid` is [rows, chunk], and says which steps of each action chunk count."""
+    """The flow-matching loss (Lipman et al., 2023), a scalar.
+
+    Args:
+        flow: Gives the velocity [rows, size] from `(obs, x, r, t)`.
+        batch: From `diagonal_batch`.
+        valid: bool [rows, chunk]: which steps of each action chunk count.
+    """
     return masked_mse(flow(batch.obs, batch.x, batch.r, batch.t) - batch.target, valid)
 
 
 def distillation_loss(
     flow: Flow, batch: ESDBatch, teacher: Teacher = "eulerian", valid: Tensor | None = None
 ) -> Tensor:
+    """The self-distillation loss (Boffi et al., 2025), a scalar.
+
+    Args:
+        flow: Gives the average velocity [rows, size] from `(obs, x, r, t)`.
+        batch: From `esd_batch`.
+        teacher: Which identity of a true flow map the jumps are fitted to.
+        valid: bool [rows, chunk]: which steps of each action chunk count.
+    """
     student, target = student_and_teacher(flow, batch, teacher)
     return masked_mse(student - target, valid)
 
@@ -93,14 +111,14 @@ def student_and_teacher(flow: Flow, batch: ESDBatch, teacher: Teacher) -> tuple[
 def trust_region_shift(
     gradient: Tensor, q: Tensor, radius: float, caution: float, normalize: Normalization = "row"
 ) -> Tensor:
-    """FMQ's step up each row's gradient. It is shorter where the critics, q [critics, rows], disagree most."""
+    """A step up each row's gradient (Ziakas et al.), shorter where the critics' q [critics, rows] disagree most."""
     if normalize != "none":
         lengths = gradient.norm(dim=1, keepdim=True)
         gradient = gradient / ((lengths if normalize == "row" else lengths.mean()) + 1e-8)
     if not caution:
         return radius * gradient
-    doubt = q.std(0, correction=0)
-    return gradient * (radius / (1 + caution * doubt / (doubt.mean() + 1e-8)))[:, None]
+    disagreement = q.std(0, correction=0)
+    return gradient * (radius / (1 + caution * disagreement / (disagreement.mean() + 1e-8)))[:, None]
 
 
 def masked_mse(error: Tensor, valid: Tensor | None) -> Tensor:

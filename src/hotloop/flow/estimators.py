@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hotloop import settings as check
 from hotloop.errors import FieldError, SettingError
 from hotloop.flow.actor import Flow
 from hotloop.flow.particles import Particles, Reward, differentiating, gradient, warn_of_collapse
-from hotloop.runtime import settings as check
 from hotloop.trees import Tree
 from hotloop.values import LogSumExpGrad
 

@@ -1,7 +1,7 @@
 """Two samplers of the tilted policy, whose density is the flow's times exp(reward / temperature)."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -9,15 +9,15 @@ from torch import Tensor
 from hotloop.flow import estimators
 from hotloop.flow.particles import Particles, pick, warn_of_collapse
 from hotloop.flow.search import Search, draw
-from hotloop.runtime import settings as check
+from hotloop.settings import Checked, Count, Fraction, Positive, Range, suggesting_names
 from hotloop.values import LogSumExpGrad, effective_sample_size, log_mean_exp, softmax_weights
 
 PROBES = 64  # the actions whose rewards set an automatic temperature
 
 
-@check.suggesting_names
+@suggesting_names
 @dataclass(frozen=True, kw_only=True)
-class Guided(Search):
+class Guided(Search, Checked):
     """Short jumps of the flow, each with a pull up the value's gradient. The reward must be differentiable.
 
     Without a temperature, each state takes the deviation of its own actions' rewards. `particles` estimate
@@ -25,23 +25,20 @@ class Guided(Search):
     `euler` steps along the diagonal instead of jumping, which narrows the samples: by 9% at 16 steps.
     """
 
-    temperature: float | None = None
-    steps: int = 16
-    particles: int = 32
-    group: int | None = None
+    temperature: Positive | None = None
+    steps: Annotated[int, Range(2)] = 16
+    particles: Count = 32
+    group: Count | None = None
     estimator: Literal["weighted", "glass"] = "weighted"
     noise_ratio: float = estimators.NOISE_RATIO
-    inner_steps: int = 16
+    inner_steps: Count = 16
     euler: bool = False
 
     needs_diagonal: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        check.require_positive(**check.given(temperature=self.temperature))
-        check.require_count(2, steps=self.steps)
-        check.require_count(1, inner_steps=self.inner_steps, particles=self.particles, **check.given(group=self.group))
+        super().__post_init__()
         estimators.require_noise_ratio(self.noise_ratio)
-        check.require_choice(("weighted", "glass"), estimator=self.estimator)
 
     def choose(self, particles: Particles) -> Tensor:
         particles = particles.at_temperature(self.temperature, PROBES)
@@ -75,29 +72,23 @@ class Guided(Search):
         return tilted.grad - plain.grad, tilted.effective_sample_size
 
 
-@check.suggesting_names
+@suggesting_names
 @dataclass(frozen=True, kw_only=True)
-class SMC(Search):
+class SMC(Search, Checked):
     """Sequential Monte Carlo: particles move at random, and are resampled by how much their value rose.
 
     It needs no gradient. Each move takes `inner_steps` passes, and each value `value_particles` jumps.
     Resampling happens when the effective sample size is under `threshold` times `particles`.
     """
 
-    temperature: float | None = None
-    steps: int = 4
-    particles: int = 64
-    inner_steps: int = 16
-    value_particles: int = 8
-    threshold: float = 1.0
+    temperature: Positive | None = None
+    steps: Count = 4
+    particles: Count = 64
+    inner_steps: Count = 16
+    value_particles: Count = 8
+    threshold: Fraction = 1.0
 
     needs_diagonal: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check.require_positive(**check.given(temperature=self.temperature))
-        check.require_count(1, steps=self.steps, particles=self.particles, inner_steps=self.inner_steps)
-        check.require_count(1, value_particles=self.value_particles)
-        check.require_number(0, 1, threshold=self.threshold)
 
     def choose(self, particles: Particles) -> Tensor:
         particles = particles.at_temperature(self.temperature, PROBES)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hotloop.errors import PlanningError, warn
 from hotloop.flow.actor import Flow, transport
-from hotloop.runtime.guard import inside_graph
+from hotloop.graphs.guard import inside_graph
 from hotloop.trees import Tree, tree_leaves, tree_map
 
 Reward: TypeAlias = Callable[[Any, Tensor], Tensor]  # from observations and actions [rows, size] to [rows]
@@ -35,7 +35,8 @@ class Particles:
     def noise(self, count: int) -> Tensor:
         leaf = tree_leaves(self.obs)[0]
         dtype = torch.float64 if leaf.dtype == torch.float64 else torch.float32
-        return torch.randn(len(leaf), count, self.size, dtype=dtype, device=leaf.device, generator=self.generator)
+        shape = (leaf.shape[0], count, self.size)
+        return torch.randn(shape, dtype=dtype, device=leaf.device, generator=self.generator)
 
     def uniforms(self, like: Tensor) -> Tensor:
         return torch.rand(like.shape, dtype=like.dtype, device=like.device, generator=self.generator)
@@ -62,7 +63,7 @@ class Particles:
         """Of actions that are already clipped. A NaN ranks last."""
         rows = actions.flatten(0, 1)
         found = self.reward(_repeated(self.reward_obs, actions.shape[1]), rows)
-        if not isinstance(found, Tensor) or found.shape not in ((len(rows),), (len(rows), 1)):
+        if not isinstance(found, Tensor) or found.shape not in (rows.shape[:1], (rows.shape[0], 1)):
             got = tuple(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
             raise PlanningError(f"The reward must give a tensor of {len(rows)} values, one for each row, not {got}.")
         return found.to(actions.dtype).reshape(actions.shape[:2]).nan_to_num(-math.inf, math.inf, -math.inf)
@@ -87,7 +88,9 @@ def spread(rewards: Tensor) -> Tensor:
 
 def pick(x: Tensor, indices: Tensor) -> Tensor:
     """The particles [states, count] of each state."""
-    return x.take_along_dim(indices[:, :, None], 1)
+    return x.gather(
+        1, indices[:, :, None].expand(-1, -1, x.shape[2])
+    )  # take_along_dim would fix an export's batch size
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotloop.flow.particles import Particles, Reward, differentiating, gradient, pick, spread, warn_of_collapse
-from hotloop.runtime import settings as check
+from hotloop.settings import Checked, Count, NonNegative, Positive, WholeNumber, suggesting_names
 from hotloop.trees import Tree
 from hotloop.values import effective_sample_size
 
@@ -37,43 +37,45 @@ class Search(ABC):
         reward_obs = obs if reward_obs is None else reward_obs
         return self.choose(Particles(actor, reward, obs, reward_obs, actor.action_dim, generator, clip))[:, 0]
 
+    @property
+    def label(self) -> str:
+        """Its name beside a score."""
+        return type(self).__name__.lower().removesuffix("search")
+
     @abstractmethod
     def choose(self, particles: Particles) -> Tensor:
         """One particle for each state."""
 
 
-@check.suggesting_names
+@suggesting_names
 @dataclass(frozen=True)
-class BestOfN(Search):
+class BestOfN(Search, Checked):
     """The best of `n` actions, each made in `steps` jumps. With n = 1 no reward is needed."""
 
-    n: int = 32
+    n: Count = 32
     _: KW_ONLY
-    steps: int = 1
+    steps: Count = 1
 
-    def __post_init__(self) -> None:
-        check.require_count(1, n=self.n, steps=self.steps)
+    @property
+    def label(self) -> str:
+        return f"best-of-{self.n} in {self.steps} jumps" if self.steps > 1 else f"best-of-{self.n}"
 
     def choose(self, particles: Particles) -> Tensor:
         actions = particles.sample(self.n, self.steps)
         return actions if self.n == 1 else _best(particles, actions, 1)
 
 
-@check.suggesting_names
+@suggesting_names
 @dataclass(frozen=True)
-class Softmax(Search):
+class Softmax(Search, Checked):
     """One of `n` actions, drawn in proportion to exp(reward / temperature).
 
     Without a temperature, each state takes the deviation of its candidates' rewards.
     """
 
-    n: int = 32
+    n: Count = 32
     _: KW_ONLY
-    temperature: float | None = None
-
-    def __post_init__(self) -> None:
-        check.require_count(1, n=self.n)
-        check.require_positive(**check.given(temperature=self.temperature))
+    temperature: Positive | None = None
 
     def choose(self, particles: Particles) -> Tensor:
         actions = particles.sample(self.n)
@@ -83,28 +85,22 @@ class Softmax(Search):
         return draw(particles, actions, logits)
 
 
-@check.suggesting_names
+@suggesting_names
 @dataclass(frozen=True, kw_only=True)
-class BeamSearch(Search):
+class BeamSearch(Search, Checked):
     """Q-guided beam search. Each round renoises every member into `branches`, keeps the best, and moves them uphill.
 
     `completion="denoiser"` finishes a renoised action as the method's authors' code does, and narrows the policy.
     """
 
-    beam: int = 4
-    branches: int = 4
-    rounds: int = 1
-    signal_to_noise: float = 1.5
-    step: float = 0.3
+    beam: Count = 4
+    branches: Count = 4
+    rounds: WholeNumber = 1
+    signal_to_noise: NonNegative = 1.5
+    step: NonNegative = 0.3
     completion: Literal["jump", "denoiser"] = "jump"
 
     pessimistic: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check.require_count(1, beam=self.beam, branches=self.branches)
-        check.require_count(0, rounds=self.rounds)
-        check.require_number(0, signal_to_noise=self.signal_to_noise, step=self.step)
-        check.require_choice(("jump", "denoiser"), completion=self.completion)
 
     def choose(self, particles: Particles) -> Tensor:
         time, beam = self.signal_to_noise / (1 + self.signal_to_noise), particles.sample(self.beam)
@@ -121,6 +117,22 @@ class BeamSearch(Search):
         with differentiating(beam) as point:
             slope = gradient(particles.rewards(point), point).nan_to_num(0, 0, 0)
         return particles.clipped(beam + self.step * slope / (slope.norm(dim=2, keepdim=True) + 1e-8))
+
+
+@dataclass(frozen=True)
+class FromNoise(Search):
+    """For exporting: a search that starts from `noise` instead of a draw, and that leaves gradients on."""
+
+    search: Search
+    noise: Tensor
+
+    def __call__(self, actor: Any, reward: Reward, obs: Tree, *, reward_obs: Tree = None, **_: Any) -> Tensor:
+        particles = Particles(actor, reward, obs, reward_obs, actor.action_dim, None, True)
+        vars(particles)["noise"] = lambda count: self.noise
+        return self.choose(particles)[:, 0]
+
+    def choose(self, particles: Particles) -> Tensor:
+        return self.search.choose(particles)
 
 
 def draw(particles: Particles, x: Tensor, logits: Tensor) -> Tensor:

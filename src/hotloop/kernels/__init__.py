@@ -1,4 +1,7 @@
-"""The replay's kernels, three times: Triton for CUDA, Numba for the CPU, and plain torch as the reference."""
+"""Every fast path, each beside its plain-torch reference.
+
+The replay's kernels are written three times: in Triton for CUDA, in Numba for the CPU, and in plain torch.
+"""
 
 import functools
 import importlib
@@ -7,10 +10,10 @@ import sys
 import torch
 
 from hotloop.errors import warn
+from hotloop.graphs.cuda import NO_TRITON_ON_WINDOWS
 from hotloop.kernels import reference
 from hotloop.kernels.layout import Kernels
 from hotloop.kernels.selfcheck import disagreement
-from hotloop.runtime.devices import NO_TRITON_ON_WINDOWS
 
 _NAMES = {"cuda": "Triton", "cpu": "Numba", "reference": "plain torch"}
 

@@ -11,8 +11,11 @@ import numpy as np
 from numba import njit
 from torch import Tensor, from_numpy
 
+from hotloop.graphs.guard import being_compiled, opaque
+from hotloop.graphs.shortcuts import shortcut_of, takes_shortcuts
 from hotloop.kernels import reference
 from hotloop.kernels.layout import (
+    BLOCK,
     FAN_OUT,
     LIVE,
     MAX_AGE,
@@ -23,13 +26,11 @@ from hotloop.kernels.layout import (
     Overwritten,
     SumTree,
 )
-from hotloop.runtime.guard import being_compiled, opaque
-from hotloop.runtime.shortcuts import shortcut_of, takes_shortcuts
 from hotloop.trees import Tree, tree_map
 
 Array: TypeAlias = np.ndarray
 Levels: TypeAlias = tuple[Array, Array, Array, Array]  # a SumTree's members
-Rings: TypeAlias = tuple[Array, Array, Array, Array, int]  # a Lanes' members
+Rings: TypeAlias = tuple[Array, Array, Array, Array, Array, int]  # a Lanes' members
 
 compiled = functools.partial(njit, cache=True, error_model="numpy")
 _views: dict[int, Any] = {}  # NumPy views of the replay's own tensors, by the id of the tensor
@@ -45,6 +46,15 @@ def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[
 
 
 @opaque
+def draw_uniform(lanes: Lanes, uniforms: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
+    fractions = uniforms.numpy()
+    indices, weights = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float32)
+    if not _draw_uniform(_members(lanes), fractions, indices, weights):
+        empty.add_(1)
+    return from_numpy(indices), from_numpy(weights)
+
+
+@opaque
 def write(
     tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
 ) -> None:
@@ -55,7 +65,7 @@ def write(
 
 
 def _append_when_compiled(
-    lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor
+    lanes: Lanes, tree: SumTree | None, ending: Ending, stack: int, bad: Tensor
 ) -> tuple[Tensor, Tensor]:
     """A compiled step passes the same tensors every time, so their views can last, and no result needs copying."""
     slots = lanes.heads.new_empty(1 + stack, len(lanes.heads))
@@ -64,20 +74,22 @@ def _append_when_compiled(
 
 
 @opaque
-def _append_into(lanes: Lanes, tree: SumTree, rows: tuple[Tensor, ...], bad: Tensor) -> None:
-    if skipped := _append(_members(lanes), _members(tree), *map(_array, rows)):
+def _append_into(lanes: Lanes, tree: SumTree | None, rows: tuple[Tensor, ...], bad: Tensor) -> None:
+    if skipped := _append(_members(lanes), tree and _members(tree), *map(_array, rows)):
         bad.add_(skipped)
 
 
-def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
+def append(lanes: Lanes, tree: SumTree | None, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
     return (_append_when_compiled if being_compiled() else _append_when_eager)(lanes, tree, ending, stack, bad)
 
 
 @opaque
-def _append_when_eager(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
+def _append_when_eager(
+    lanes: Lanes, tree: SumTree | None, ending: Ending, stack: int, bad: Tensor
+) -> tuple[Tensor, Tensor]:
     reward, terminated, truncated, valid = map(Tensor.numpy, ending)
     slots = np.empty((1 + stack, len(reward)), np.int64)
-    if skipped := _append(_members(lanes), _members(tree), reward, terminated, truncated, valid, slots):
+    if skipped := _append(_members(lanes), tree and _members(tree), reward, terminated, truncated, valid, slots):
         bad.add_(skipped)
     return from_numpy(slots[0]), from_numpy(slots[1])
 
@@ -181,6 +193,27 @@ def _draw(tree: Levels, uniforms: Array, beta: float, indices: Array, weights: A
     return True
 
 
+@compiled
+def _draw_uniform(lanes: Rings, uniforms: Array, indices: Array, weights: Array) -> bool:
+    _, _, flags, _, counts, _ = lanes
+    rows, total = len(uniforms), counts.sum()
+    indices[:], weights[:] = 0, total > 0
+    block = before = 0  # the ranks rise with the rows, so one pass over the blocks serves them all
+    for row in range(rows if total else 0):
+        rank = min(int((row + uniforms[row]) * (total / rows)), total - 1)
+        while before + counts[block] <= rank:
+            before += counts[block]
+            block += 1
+        slot = block * BLOCK + rank - before
+        if counts[block] < BLOCK:
+            slot, seen = block * BLOCK - 1, before
+            while seen <= rank:
+                slot += 1
+                seen += flags[slot] != 0
+        indices[row] = slot
+    return total > 0
+
+
 @compiled(fastmath={"reassoc"})
 def _sum_up(children: Array, parents: Array, nodes: Array) -> None:
     previous = -1
@@ -219,17 +252,19 @@ def _write(
 
 @compiled
 def _append(
-    lanes: Rings, tree: Levels, reward: Array, terminated: Array, truncated: Array, valid: Array, slots: Array
+    lanes: Rings, tree: Levels | None, reward: Array, terminated: Array, truncated: Array, valid: Array, slots: Array
 ) -> int:
-    heads, rewards, flags, ages, length = lanes
+    heads, rewards, flags, ages, counts, length = lanes
     non_finite = 0
     for lane in range(len(heads)):
         first = lane * length
         here = first + heads[lane] % length
         if valid[lane] and np.isfinite(reward[lane]):
             for ahead in range(len(slots)):
-                slots[ahead, lane] = first + (heads[lane] + ahead) % length
-                flags[slots[ahead, lane]] = 0
+                slots[ahead, lane] = slot = first + (heads[lane] + ahead) % length
+                counts[slot // BLOCK] -= flags[slot] != 0
+                flags[slot] = 0
+            counts[here // BLOCK] += 1
             flags[here], rewards[here] = LIVE + TERMINAL * terminated[lane], reward[lane]
             ages[slots[1, lane]] = min(ages[here] + 1, MAX_AGE)
             heads[lane] += 1
@@ -241,15 +276,16 @@ def _append(
         if ended:
             heads[lane] += 1
             ages[first + heads[lane] % length] = 0
-    leaves = np.zeros(slots.size, np.float32)
-    leaves[: len(heads)] = tree[2][0]
-    _write(tree, slots.ravel(), leaves, 0.0, 1.0, len(flags), 0, 0)
+    if tree is not None:
+        leaves = np.zeros(slots.size, np.float32)
+        leaves[: len(heads)] = tree[2][0]
+        _write(tree, slots.ravel(), leaves, 0.0, 1.0, len(flags), 0, 0)
     return non_finite
 
 
 @compiled
 def _look_ahead(lanes: Rings, indices: Array, n_step: int, gamma: float) -> tuple[Array, Array, Array]:
-    _, rewards, flags, _, length = lanes
+    _, rewards, flags, _, _, length = lanes
     returns, discounts, ends = np.zeros(len(indices), np.float32), np.ones(len(indices), np.float32), indices.copy()
     for row in range(len(indices)):
         first = ends[row] - ends[row] % length

@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotloop.graphs.guard import opaque
 from hotloop.kernels import layout, reference
 from hotloop.kernels.layout import Ending, Lanes, Overwritten, SumTree
-from hotloop.runtime.guard import opaque
 
 FAN_OUT = tl.constexpr(layout.FAN_OUT)
+BLOCK = tl.constexpr(layout.BLOCK)
 LIVE = tl.constexpr(layout.LIVE)
 TERMINAL = tl.constexpr(layout.TERMINAL)
 MAX_AGE = tl.constexpr(layout.MAX_AGE)
@@ -43,6 +44,15 @@ def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[
 
 
 @opaque
+def draw_uniform(lanes: Lanes, uniforms: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
+    rows, running = len(uniforms), lanes.counts.cumsum(0)
+    results = uniforms.new_empty(rows, dtype=torch.int64), lanes.rewards.new_empty(rows)
+    sizes = len(lanes.flags), len(running), len(running).bit_length()
+    _launch(_find_live, rows, TREE_ROWS, lanes.flags, running, uniforms, *results, empty, *sizes)
+    return results
+
+
+@opaque
 def write(
     tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
 ) -> None:
@@ -60,11 +70,13 @@ def write(
 
 
 @opaque
-def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
+def append(lanes: Lanes, tree: SumTree | None, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
     rows = len(lanes.heads)
-    slots, leaves = lanes.heads.new_empty((1 + stack) * rows), tree.leaves.new_empty((1 + stack) * rows)
-    _launch(_append, rows, FLAT_ROWS, *lanes, *ending, tree.largest, slots, leaves, bad, 1 + stack)
-    write(tree, slots, leaves, None, Overwritten(len(lanes.flags)), bad)
+    slots, leaves = lanes.heads.new_empty((1 + stack) * rows), lanes.rewards.new_empty((1 + stack) * rows)
+    largest = None if tree is None else tree.largest
+    _launch(_append, rows, FLAT_ROWS, *lanes, *ending, largest, slots, leaves, bad, 1 + stack)
+    if tree is not None:
+        write(tree, slots, leaves, None, Overwritten(len(lanes.flags)), bad)
     return slots[:rows], slots[rows : 2 * rows]
 
 
@@ -121,6 +133,39 @@ def _find(
     node, mass = _descend(leaves, node, mass)
     tl.store(indices + row, node, row < rows)
     tl.store(found + row, tl.load(leaves + node), row < rows)
+
+
+@triton.jit
+def _find_live(
+    flags: tl.tensor,
+    running: tl.tensor,
+    uniforms: tl.tensor,
+    indices: tl.tensor,
+    weights: tl.tensor,
+    empty: tl.tensor,
+    slots: tl.int64,
+    blocks: tl.int64,
+    BITS: tl.constexpr,
+    rows: tl.int32,
+    ROWS: tl.constexpr,
+) -> None:
+    """A binary search of the blocks' running counts, and then a scan of one block."""
+    row = _my_rows(ROWS)
+    total = tl.load(running + blocks - 1)
+    mass = (row.to(tl.float64) + tl.load(uniforms + row, row < rows, 0.0)) * (total.to(tl.float64) / rows)
+    rank = tl.minimum(mass.to(tl.int64), total - 1)
+    block, before = tl.zeros([ROWS], tl.int64), tl.zeros([ROWS], tl.int64)
+    for bit in tl.static_range(BITS - 1, -1, -1):
+        further = block + (1 << bit)
+        passed = tl.load(running + further - 1, further <= blocks, 0)
+        moves = (further <= blocks) & (passed <= rank)
+        block, before = tl.where(moves, further, block), tl.where(moves, passed, before)
+    slot = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    live = (tl.load(flags + slot, slot < slots, 0) != 0).to(tl.int32)
+    earlier = tl.sum((tl.cumsum(live, 1) <= (rank - before)[:, None]).to(tl.int32), 1)
+    tl.store(indices + row, block * BLOCK + earlier, row < rows)
+    tl.store(weights + row, tl.zeros([ROWS], tl.float32) + (total > 0).to(tl.float32), row < rows)
+    tl.atomic_add(empty, 1, (total == 0) & (tl.program_id(0) == 0), sem="relaxed")
 
 
 @triton.jit
@@ -241,6 +286,7 @@ def _append(
     rewards: tl.tensor,
     flags: tl.tensor,
     ages: tl.tensor,
+    counts: tl.tensor,
     length: tl.int64,
     new_rewards: tl.tensor,
     new_terminated: tl.tensor,
@@ -273,10 +319,15 @@ def _append(
     for ahead in tl.static_range(SPAN):
         slot = first + (head + ahead) % length
         tl.store(slots + ahead * rows + lane, tl.where(stored, slot, lane + rows * length), real)
+        was_live = tl.load(flags + slot, stored, 0) != 0
+        tl.debug_barrier()
         if ahead == 0:
+            tl.atomic_add(counts + slot // BLOCK, 1, stored & ~was_live, sem="relaxed")  # lanes may share a block
             tl.store(flags + slot, tl.where(terminated, LIVE + TERMINAL, LIVE).to(tl.uint8), stored)
-            tl.store(leaves + lane, tl.load(largest), real)
+            if largest is not None:
+                tl.store(leaves + lane, tl.load(largest), real)
         else:
+            tl.atomic_add(counts + slot // BLOCK, -1, was_live, sem="relaxed")
             tl.store(flags + slot, 0, stored)
             tl.store(leaves + ahead * rows + lane, 0.0, real)
     tl.store(ages + first + (head + 1) % length, tl.minimum(age + 1, MAX_AGE).to(tl.uint8), stored)

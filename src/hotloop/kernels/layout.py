@@ -1,9 +1,11 @@
 """The tensors that the kernels work on, and the interface that all three back ends share."""
 
+import math
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hotloop.trees import Tree
 
@@ -13,6 +15,8 @@ FAN_OUT = 32  # one warp, or two cache lines of leaves
 LIVE = 1
 TERMINAL = 2
 MAX_AGE = 255
+
+BLOCK = 128  # slots that share one count of their live ones
 
 SMALLEST_WEIGHT = 1e-37
 
@@ -35,6 +39,16 @@ class SumTree(NamedTuple):
             tuple(sum(inner[:level]) for level in range(len(inner))),
         )
 
+    @classmethod
+    def of(cls, priorities: Tensor) -> "SumTree":
+        tree = cls.zeros(len(priorities), priorities.device)
+        tree.leaves[: len(priorities)] = priorities
+        children = tree.leaves.double()
+        for level in tree.sums.tensor_split(tree.starts[1:]):
+            level[: len(children) // FAN_OUT] = children.view(-1, FAN_OUT).sum(1)
+            children = level
+        return tree
+
 
 class Overwritten(NamedTuple):
     """The slots of a ring that were written between two readings of its row counter."""
@@ -55,6 +69,7 @@ class Lanes(NamedTuple):
     rewards: Tensor  # float32 [slots]
     flags: Tensor  # uint8 [slots]
     ages: Tensor  # uint8 [slots]: steps since the episode began, up to MAX_AGE
+    counts: Tensor  # int32 [blocks]: how many of each BLOCK consecutive slots are live
     length: int
 
     @classmethod
@@ -63,7 +78,13 @@ class Lanes(NamedTuple):
             torch.zeros(lanes * length, dtype=dtype, device=device)
             for dtype in (torch.float32, torch.uint8, torch.uint8)
         )
-        return cls(torch.zeros(lanes, dtype=torch.int64, device=device), rewards, flags, ages, length)
+        counts = torch.zeros(math.ceil(lanes * length / BLOCK), dtype=torch.int32, device=device)
+        return cls(torch.zeros(lanes, dtype=torch.int64, device=device), rewards, flags, ages, counts, length)
+
+    def recount(self) -> None:
+        """After the flags were written by anything but `append`."""
+        padded = functional.pad(self.flags != 0, (0, len(self.counts) * BLOCK - len(self.flags)))
+        self.counts.copy_(padded.view(-1, BLOCK).sum(1, dtype=torch.int32))
 
 
 class Ending(NamedTuple):
@@ -101,6 +122,9 @@ class Kernels(Protocol):
         no mass gives index 0 and weight 0, and adds 1 to `empty`.
         """
 
+    def draw_uniform(self, lanes: Lanes, uniforms: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
+        """What `draw` would give if every live slot had a leaf of 1, found from the blocks' counts instead."""
+
     def write(
         self, tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
     ) -> None:
@@ -113,8 +137,10 @@ class Kernels(Protocol):
         So are values that are not finite, which are counted in `bad`.
         """
 
-    def append(self, lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
-        """Record one step of each lane at the largest priority. Gives its slot and its successor's.
+    def append(
+        self, lanes: Lanes, tree: SumTree | None, ending: Ending, stack: int, bad: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Record one step of each lane, at the largest priority if there is a tree. Gives its slot and its successor's.
 
         The `stack` slots after it stop being live, because their frames are about to be overwritten. A
         reward that is not finite is counted in `bad`, and its episode ends before it.

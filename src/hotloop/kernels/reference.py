@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hotloop.kernels.layout import (
+    BLOCK,
     FAN_OUT,
     LIVE,
     MAX_AGE,
@@ -38,6 +39,18 @@ def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[
     return node, torch.where(leaves > 0, ((leaves.min() / leaves) ** beta).clamp(min=SMALLEST_WEIGHT), 0)
 
 
+def draw_uniform(lanes: Lanes, uniforms: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
+    rows, device, running = len(uniforms), uniforms.device, lanes.counts.cumsum(0)
+    total = running[-1]
+    rank = ((torch.arange(rows, device=device) + uniforms) * (total.double() / rows)).long().clamp(max=total - 1)
+    block = torch.searchsorted(running, rank, right=True)
+    rank = rank - (running[block] - lanes.counts[block])  # among the live slots of its block
+    slots = (block[:, None] * BLOCK + torch.arange(BLOCK, device=device)).clamp(max=len(lanes.flags) - 1)
+    earlier = ((lanes.flags[slots] != 0).cumsum(1) <= rank[:, None]).sum(1)
+    empty.add_(total == 0)
+    return block * BLOCK + earlier, (total > 0).float().repeat(rows)
+
+
 def write(
     tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
 ) -> None:
@@ -56,7 +69,7 @@ def write(
         parents[node] = children.view(-1, FAN_OUT)[node].sum(1, dtype=torch.float64)
 
 
-def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
+def append(lanes: Lanes, tree: SumTree | None, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
     reward, terminated, truncated, valid = ending
     lane = torch.arange(len(reward), device=reward.device)
     ahead = torch.arange(1 + stack, device=reward.device)[:, None]
@@ -66,7 +79,10 @@ def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor)
 
     age = lanes.ages[ring[0]]
     flags = torch.where(ahead == 0, LIVE + TERMINAL * terminated, 0).to(torch.uint8)
-    lanes.flags[ring] = torch.where(stored, flags, lanes.flags[ring])
+    before = lanes.flags[ring]
+    after = torch.where(stored, flags, before)
+    lanes.flags[ring] = after
+    lanes.counts.index_add_(0, ring.flatten() // BLOCK, ((after != 0).int() - (before != 0).int()).flatten())
     lanes.rewards[ring[0]] = torch.where(stored, reward, lanes.rewards[ring[0]])
     lanes.ages[ring[1]] = torch.where(stored, age.clamp(max=MAX_AGE - 1) + 1, lanes.ages[ring[1]])
     ended = (stored & (terminated | truncated)) | (broken & (age > 0))
@@ -75,8 +91,9 @@ def append(lanes: Lanes, tree: SumTree, ending: Ending, stack: int, bad: Tensor)
     lanes.ages[head] = torch.where(ended, 0, lanes.ages[head])
 
     slots = torch.where(stored, ring, len(lanes.flags) + lane)
-    leaves = torch.where(ahead == 0, tree.largest, 0).expand_as(slots)
-    write(tree, slots.flatten(), leaves.flatten(), None, Overwritten(len(lanes.flags)), bad)
+    if tree is not None:
+        leaves = torch.where(ahead == 0, tree.largest, 0).expand_as(slots)
+        write(tree, slots.flatten(), leaves.flatten(), None, Overwritten(len(lanes.flags)), bad)
     return slots[0], slots[1]
 
 

@@ -36,9 +36,10 @@ def exercise(
     tree, ring = SumTree.zeros(capacity, device), Lanes.zeros(lanes, length, device)
     faults, counter, beta = zeros(dtype=torch.int64), zeros(1, dtype=torch.int64), zeros() + 0.4
     ring.heads.fill_(length - 2)
-    for _ in range(4):
+    nothing, _ = kernels.draw_uniform(ring, uniform(rows, dtype=torch.float64), faults)
+    for step in range(4):
         ending = Ending(with_nans(uniform(lanes)), uniform(lanes) < 0.1, uniform(lanes) < 0.1, uniform(lanes) < 0.9)
-        slots = torch.stack(kernels.append(ring, tree, ending, 2, faults))
+        slots = torch.stack(kernels.append(ring, tree if step else None, ending, 2, faults))
 
     indices, _ = kernels.draw(tree, uniform(rows, dtype=torch.float64), beta, faults)
     shaping = torch.tensor([1e-6, 0.6], dtype=torch.float64, device=device)
@@ -47,7 +48,9 @@ def exercise(
         kernels.write(tree, indices[-count:].clone(), with_nans(40 * uniform(count) - 20), shaping, stale, faults)
     indices, weights = kernels.draw(tree, uniform(rows, dtype=torch.float64), beta, faults)
     returns, discounts, ends = kernels.look_ahead(ring, indices, 3, 0.9)
+    uniform_indices, ones = kernels.draw_uniform(ring, uniform(rows, dtype=torch.float64), faults)
 
     drawn = {"indices": indices, "weights": weights, "returns": returns, "discounts": discounts, "ends": ends}
+    drawn |= {"uniform indices": uniform_indices, "uniform weights": ones, "indices of an empty ring": nothing}
     results = {**ring._asdict(), **tree._asdict(), "slots": slots, "faults": faults, **drawn}
     return {name: value for name, value in results.items() if isinstance(value, Tensor)}

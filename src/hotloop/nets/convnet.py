@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from hotloop.errors import SpaceError
 from hotloop.nets.mlp import orthogonal
-from hotloop.runtime.settings import require_count
+from hotloop.settings import require_count
 from hotloop.spaces.observations import SMALLEST_IMAGE
 
 DOOM_FRAME = (3, 72, 128)

@@ -10,6 +10,8 @@ from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hotloop.errors import SpaceError
+from hotloop.losses import squashed_gaussian_log_prob
 from hotloop.spaces.structure import Leaf, category_counts, space_tree
 from hotloop.trees import Tree, tree_leaves, tree_map
 
@@ -18,7 +20,10 @@ _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 
 
 class ActionDistribution(nn.Module):
-    """Independent parts, one for each leaf of the space, that share a row of `size` network outputs."""
+    """Independent parts, one for each leaf of the space, that share a row of `size` network outputs.
+
+    A Box is Gaussian, categories are a softmax, and flags are Bernoulli. `outputs` is always [rows, size].
+    """
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
@@ -37,6 +42,46 @@ class ActionDistribution(nn.Module):
         """Each row's log-probability of `action`, and its entropy."""
         rows = zip(self._parts, _split(outputs, self.sizes), tree_leaves(action), strict=True)
         return _summed([part.score(x, taken) for part, x, taken in rows])
+
+
+class SquashedGaussian(nn.Module):
+    """The tanh of a Gaussian, for a bounded Box. A row of `size` network outputs holds its means, then its deviations.
+
+    Args:
+        log_std_range: A tanh keeps the logarithm of each deviation within this.
+    """
+
+    def __init__(self, space: gym.Space, log_std_range: tuple[float, float] = (-5.0, 2.0)) -> None:
+        super().__init__()
+        self.actions = bounded_action_size(space, "A squashed Gaussian policy")
+        self.size, self.log_std_range = 2 * self.actions, log_std_range
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        """The greedy actions, [rows, actions]."""
+        return outputs[:, : self.actions].tanh()
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The actions that standard normal `noise` [rows, actions] stands for, and their log-densities [rows]."""
+        mean, raw = outputs.chunk(2, 1)
+        least, most = self.log_std_range
+        log_std = least + (most - least) / 2 * (1 + raw.tanh())
+        draw = torch.addcmul(mean, noise, log_std.exp())
+        return draw.tanh(), squashed_gaussian_log_prob(draw, noise, log_std)
+
+
+def bounded_action_size(space: gym.Space, policy: str) -> int:
+    """The size of a Box in training units. Any other space is refused in the name of `policy`."""
+    if not isinstance(space, Box):
+        raise SpaceError(
+            f"{policy} needs Box actions, but these are {type(space).__name__}. "
+            "Choose an algorithm that takes them, or turn them into a Box with a wrapper."
+        )
+    if not space.is_bounded():
+        raise SpaceError(
+            f"Action dimension {space.bounded_above.argmin()} is unbounded. {policy} acts within bounds, "
+            "so give the action space finite ones."
+        )
+    return space.shape[0]
 
 
 def only_legal(logits: Tensor, legal: Tensor | None) -> Tensor:
@@ -101,7 +146,7 @@ class _Gaussian(_Part):
     def score(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         log_scale = self.log_std.sum() + self.size * _LOG_SQRT_TAU
         distance = ((action - outputs) / self.log_std.exp()).square().sum(1)
-        return -0.5 * distance - log_scale, (log_scale + 0.5 * self.size).expand(len(outputs))
+        return -0.5 * distance - log_scale, (log_scale + 0.5 * self.size).expand(outputs.shape[0])
 
 
 def _part(leaf: Leaf) -> _Part:

@@ -11,9 +11,8 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from hotloop.errors import SettingError
-from hotloop.module import Module
 from hotloop.nets.convnet import FEATURES, ConvEncoder, scale_pixels
-from hotloop.runtime.precision import reduced_precision
+from hotloop.nets.precision import Network, reduced_precision
 from hotloop.spaces.structure import Leaf, category_counts, example_of, is_image, space_tree, tree_space
 from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
 
@@ -24,7 +23,7 @@ def has_image(space: gym.Space) -> bool:
     return any(is_image(leaf) for leaf in tree_leaves(space_tree(space)))
 
 
-class Encoder(Module):
+class Encoder(Network):
     """Gives [batch, `features`]. Vectors pass, categories become one-hot, and images meet the ConvNet.
 
     `custom` replaces all of that. It is called with the space, and its module with the observation, in
@@ -72,7 +71,7 @@ class Encoder(Module):
 
 class _Flat(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return x.reshape(len(x), -1)
+        return x.reshape(x.shape[0], -1)
 
 
 class _OneHot(nn.Module):
@@ -87,7 +86,7 @@ class _OneHot(nn.Module):
         self.register_buffer("category", torch.cat([torch.arange(n) for n in counts]), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.reshape(len(x), -1).index_select(1, self.coordinate) == self.category).float()
+        return (x.reshape(x.shape[0], -1).index_select(1, self.coordinate) == self.category).float()
 
 
 def _default_part(leaf: Leaf, path: str) -> tuple[nn.Module, int]:

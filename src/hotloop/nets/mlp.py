@@ -1,24 +1,32 @@
-"""Multi-layer perceptrons."""
+"""Multi-layer perceptrons, alone and as ensembles, and the heads that a user's factory makes in their place."""
 
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from hotloop.runtime.precision import reduced_precision
-from hotloop.runtime.rows import in_pieces
+from hotloop.errors import SettingError
+from hotloop.kernels.shortcuts import in_pieces
+from hotloop.nets.precision import Network, reduced_precision
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+HeadFactory: TypeAlias = Callable[[int, int], nn.Module]  # from the numbers of inputs and of outputs
 
 
-class MLP(nn.Module):
-    """Hidden layers, then a linear output. With `output_gain` the weights start orthogonal.
+class MLP(Network):
+    """From [..., inputs] to [..., outputs]. A hidden layer is linear, LayerNorm if asked for, then the activation.
 
     The parameters are `weight0`, `bias0`, `weight1` and so on, with `norm_weight0` and `norm_bias0` for
     LayerNorm. They are not submodules, because at these sizes calling a module costs as much as its work.
+
+    Args:
+        hidden: The width of each hidden layer.
+        activation: A function of a tensor, which may work in place.
+        output_gain: If given, the weights start orthogonal, and the last layer's are scaled by it.
     """
 
     def __init__(
@@ -49,16 +57,100 @@ class MLP(nn.Module):
         return in_pieces(self._layers, x, self._widest)
 
     def _layers(self, x: Tensor) -> Tensor:
-        parameter: Any = iter(self._parameters.values()).__next__
-        for width in self.widths[1:-1]:
-            x = nn.functional.linear(x, parameter(), parameter())
-            if self.layer_norm:
-                x = torch.layer_norm(x, (width,), parameter(), parameter())
-            x = self.activation(x)
-        return nn.functional.linear(x, parameter(), parameter())
+        parameters, last = self._parameters, len(self.widths) - 2
+        for i, width in enumerate(self.widths[1:]):
+            x = functional.linear(x, parameters[f"weight{i}"], parameters[f"bias{i}"])  # type: ignore[arg-type]
+            if i < last:
+                if self.layer_norm:
+                    x = torch.layer_norm(x, (width,), parameters[f"norm_weight{i}"], parameters[f"norm_bias{i}"])
+                x = self.activation(x)
+        return x
 
     def extra_repr(self) -> str:
         return f"widths={self.widths}, layer_norm={self.layer_norm}"
+
+
+class EnsembleMLP(Network):
+    """Independent MLPs, run together as batched matrix products. Weights start Xavier-uniform.
+
+    It takes [rows, inputs] or [members, rows, inputs], and gives [members, rows, outputs].
+
+    Args:
+        norm_first: Put LayerNorm before the activation, as `MLP` does. Otherwise it comes after, as in FQL's critics.
+    """
+
+    def __init__(
+        self,
+        members: int,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        *,
+        activation: Callable[[Tensor], Tensor] = torch.relu_,
+        layer_norm: bool = False,
+        norm_first: bool = False,
+    ) -> None:
+        super().__init__()
+        self.members, self.widths = members, [int(width) for width in (inputs, *hidden, outputs)]
+        self.activation, self.layer_norm, self.norm_first = activation, layer_norm, norm_first
+        for i, (before, after) in enumerate(pairwise(self.widths)):
+            bound = (6 / (before + after)) ** 0.5
+            layer = {"weight": torch.empty(members, before, after).uniform_(-bound, bound)}
+            layer["bias"] = torch.zeros(members, 1, after)
+            if layer_norm and i < len(hidden):
+                layer |= {"norm_weight": torch.ones(members, 1, after), "norm_bias": torch.zeros(members, 1, after)}
+            for name, values in layer.items():
+                self.register_parameter(f"{name}{i}", nn.Parameter(values))
+
+    @reduced_precision
+    def forward(self, x: Tensor) -> Tensor:
+        return in_pieces(self._layers, x, self.members * max(self.widths))
+
+    def _layers(self, x: Tensor) -> Tensor:
+        x, last = x.expand(self.members, -1, -1), len(self.widths) - 2
+        for i in range(last + 1):
+            x = torch.baddbmm(getattr(self, f"bias{i}"), x, getattr(self, f"weight{i}"))
+            if i < last:
+                x = self.activation(self._norm(x, i)) if self.norm_first else self._norm(self.activation(x), i)
+        return x
+
+    def _norm(self, x: Tensor, i: int) -> Tensor:
+        if not self.layer_norm:
+            return x
+        normalized = torch.layer_norm(x, (self.widths[i + 1],), eps=1e-6)
+        return torch.addcmul(getattr(self, f"norm_bias{i}"), normalized, getattr(self, f"norm_weight{i}"))
+
+    def extra_repr(self) -> str:
+        return f"members={self.members}, widths={self.widths}, layer_norm={self.layer_norm}"
+
+
+class CustomHead(Network):
+    """What a user's factory makes, in the place of an `MLP`. `setting` names the factory in an error."""
+
+    def __init__(self, factory: HeadFactory, inputs: int, outputs: int, setting: str) -> None:
+        super().__init__()
+        module = None if isinstance(factory, nn.Module) else factory(inputs, outputs)
+        if not isinstance(module, nn.Module):
+            raise SettingError(f"{setting} must be a function from (inputs, outputs) to a torch.nn.Module.")
+        self.module = module.cpu()
+        with torch.no_grad():
+            found = getattr(self.eval()(torch.zeros(2, inputs)), "shape", "no tensor")
+        if found != (2, outputs):
+            raise SettingError(f"{setting} must map [rows, {inputs}] to [rows, {outputs}], but 2 rows gave {found}.")
+
+    @reduced_precision
+    def forward(self, x: Tensor) -> Tensor:
+        return self.module(x)
+
+
+class CustomEnsemble(nn.ModuleList):
+    """The same in the place of an `EnsembleMLP`: the factory is called once for each member."""
+
+    def __init__(self, factory: HeadFactory, members: int, inputs: int, outputs: int, setting: str) -> None:
+        super().__init__(CustomHead(factory, inputs, outputs, setting) for _ in range(members))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.stack([member(rows) for member, rows in zip(self, x.expand(len(self), -1, -1), strict=True)])
 
 
 def orthogonal(layer: Layer, gain: float = 1.0) -> Layer:

@@ -6,14 +6,14 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from hotloop.nets.convnet import scale_pixels
-from hotloop.runtime.ranks import current_ranks
 from hotloop.spaces.structure import is_image, space_tree
+from hotloop.system.ranks import Ranks, SharedByRanks
 from hotloop.trees import Tree, tree_leaves, tree_map
 
 _VALUES_AT_ONCE = 2**24  # bounds the float copy of a rollout's frames
 
 
-class RunningMoments(nn.Module):
+class RunningMoments(nn.Module, SharedByRanks):
     """Standardises each coordinate by the mean and variance of all the rows seen so far."""
 
     count: Tensor
@@ -24,7 +24,7 @@ class RunningMoments(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], eps: float, clip: float | None = None) -> None:
         super().__init__()
-        self.eps, self.clip, self.ranks = eps, clip, current_ranks()
+        self.eps, self.clip = eps, clip
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
@@ -47,7 +47,7 @@ class RunningMoments(nn.Module):
             used = (wanted & x.reshape(len(x), -1).isfinite().all(1)).view(-1, *[1] * self.mean.dim())
             offsets = torch.where(used, x - self.mean, 0)
             sums = sums + torch.stack([used.sum().expand_as(self.mean), offsets.sum(0), offsets.square().sum(0)])
-        counts, total, squares = self.ranks.sum_(sums)
+        counts, total, squares = self.ranks.all_reduce(sums)
         added = counts.flatten()[0]
         count = (self.count + added).clamp(min=1)
         move = total / count
@@ -82,3 +82,10 @@ class ObservationNormalizer(nn.Module):
         for part, x in zip(self.parts, tree_leaves(obs), strict=True):
             if isinstance(part, RunningMoments):
                 part.update(x, valid)
+
+
+def masked_moments(x: Tensor, valid: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of the valid entries, over all ranks."""
+    total, count = ranks.all_reduce(torch.stack([torch.where(valid, x, 0).sum(), valid.sum()]))
+    mean = total / count
+    return mean, ranks.all_reduce(torch.where(valid, x - mean, 0).square().sum()) / count

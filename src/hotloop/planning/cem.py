@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hotloop import settings as check
 from hotloop.errors import SettingError
+from hotloop.graphs.guard import opaque
 from hotloop.planning.rollouts import Model, Planner, Score, action_dtype, checked_flags, checked_states
-from hotloop.runtime import settings as check
-from hotloop.runtime.guard import opaque
 
 LARGEST_BOUND = 1e18  # its square is still a float32
 WARM_START_MARGIN = 0.1  # of the box's width

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hotloop import settings as check
 from hotloop.errors import PlanningError, SettingError
-from hotloop.runtime import Rng
-from hotloop.runtime import settings as check
+from hotloop.system.seeds import Rng
 
 Model: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor | None]]
 Score: TypeAlias = Callable[[Tensor], Tensor]  # from [horizon, plans, states, action] to [plans, states]

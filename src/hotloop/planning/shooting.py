@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hotloop.errors import PlanningError, SettingError
+from hotloop.graphs.guard import inside_graph
 from hotloop.planning.rollouts import Model, Planner, Score, action_dtype, checked_flags, checked_states
-from hotloop.runtime.guard import inside_graph
-from hotloop.runtime.settings import require_count
+from hotloop.settings import require_count
 
 Rule: TypeAlias = Literal["mean", "max"]
 

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from hotloop.errors import PlanningError
 from hotloop.module import Module
-from hotloop.nets.ensemble import EnsembleMLP
+from hotloop.nets.mlp import CustomEnsemble, EnsembleMLP, HeadFactory
 from hotloop.nets.normalizers import RunningMoments
-from hotloop.runtime.settings import require_count, require_widths
+from hotloop.settings import require_count, require_widths
 
 # A predicted deviation is a sigmoid between these, in standardised units: a soft bound on the log-variance.
 LEAST_DEVIATION, MOST_DEVIATION = 0.01, 2.0
@@ -28,10 +28,19 @@ class WorldModel(Module):
     """Each member predicts a Gaussian over the standardised change of state and reward, and a chance of going on.
 
     The members share the rows out in equal consecutive blocks. So a planner's rollout keeps its member,
-    and in a batch of independent draws each member learns from its own.
+    and in a batch of independent draws each member learns from its own. `head` makes each member's network, in the
+    place of an MLP of the widths `hidden`.
     """
 
-    def __init__(self, state_size: int, action_size: int, hidden: Sequence[int] = (64, 64), members: int = 5) -> None:
+    def __init__(
+        self,
+        state_size: int,
+        action_size: int,
+        hidden: Sequence[int] = (64, 64),
+        members: int = 5,
+        *,
+        head: HeadFactory | None = None,
+    ) -> None:
         super().__init__()
         require_count(1, state_size=state_size, action_size=action_size, members=members)
         require_widths(hidden=hidden)
@@ -39,7 +48,11 @@ class WorldModel(Module):
         self.states = RunningMoments((state_size,), eps=1e-8)
         self.outcomes = RunningMoments((state_size + 1,), eps=1e-12)
         outputs = 2 * (state_size + 1) + 1  # the outcome's means, the logits of its deviations, and that of going on
-        self.network = EnsembleMLP(members, state_size + action_size, hidden, outputs)
+        self.network = (
+            EnsembleMLP(members, state_size + action_size, hidden, outputs)
+            if head is None
+            else CustomEnsemble(head, members, state_size + action_size, outputs, "head")
+        )
 
     @torch.no_grad()
     def forward(

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from hotloop.errors import CapacityError, warn
-from hotloop.runtime.devices import free_bytes
-from hotloop.runtime.settings import given, require_count
+from hotloop.settings import given, require_count
+from hotloop.system.devices import free_bytes
 from hotloop.trees import Tree, tree_leaves
 
 

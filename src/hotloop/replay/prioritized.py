@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from hotloop.errors import FieldError
+from hotloop.graphs.state import Buffers
 from hotloop.kernels.layout import Overwritten, tree_bytes
 from hotloop.replay.budget import fit_capacity, row_bytes
+from hotloop.replay.checked import CheckedReplay
 from hotloop.replay.fields import as_tensor, checked_rows
-from hotloop.replay.priorities import Priorities
-from hotloop.runtime.devices import DeviceLike, resolve_device
-from hotloop.runtime.state import Buffers
+from hotloop.replay.samplers import Priorities
+from hotloop.system.devices import DeviceLike, resolve_device
 from hotloop.trees import Tree, tree_leaves, tree_map
 
 
@@ -23,11 +24,18 @@ class Sample(NamedTuple):
     added: Tensor  # the replay's row counter at the time, which tells what has been overwritten since
 
 
-class PrioritizedReplay(Priorities):
+class PrioritizedReplay(CheckedReplay):
     """A ring of rows shaped like `example`, on one device. Every method but `len` can be captured.
 
-    `max_bytes` limits the memory below what is free. A capacity that does not fit is halved, with a
-    warning, up to `max_halvings` times, and then refused.
+    Its rows belong to no episode, so it needs only a store's fields and a sampler's priorities.
+
+    Args:
+        capacity: How many rows it holds.
+        example: One row of each named field.
+        alpha: A row is drawn in proportion to (|TD error| + `epsilon`) ** `alpha`.
+        beta_start: The exponent of the importance weights, which `beta_steps` calls of `step` take to `beta_max`.
+        max_bytes: Limits the memory below what is free.
+        max_halvings: How often a capacity that does not fit is halved, with a warning, before it is refused.
     """
 
     added: Tensor
@@ -52,8 +60,10 @@ class PrioritizedReplay(Priorities):
             raise FieldError('example must be a dict that holds one row of each field: {"obs": torch.zeros(4)}.')
         row = {name: _example_row(value, name) for name, value in example.items()}
         capacity = fit_capacity(capacity, lambda n: n * row_bytes(row) + tree_bytes(n), device, max_bytes, max_halvings)
-        super().__init__(capacity, alpha, beta_start, beta_max, beta_steps, epsilon, device, seed)
-        self.capacity, self.example = capacity, row
+        super().__init__(beta_start, beta_max, beta_steps, device, seed)
+        self.capacity, self.example, self.alpha, self.epsilon = capacity, row, alpha, epsilon
+        self.sampler = Priorities(capacity, self.current_beta, self.generator, alpha, epsilon)
+        self.kernels = self.sampler.kernels
         self.fields = Buffers.zeros(row, (capacity,), device)
         self.register_buffer("added", torch.zeros(1, dtype=torch.int64, device=device))
 
@@ -67,19 +77,18 @@ class PrioritizedReplay(Priorities):
             return
         lost = max(0, count - self.capacity)
         slots = (torch.arange(lost, count, device=self.device) + self.added) % self.capacity
-        self.kernels.put(self.fields.tree, slots, tree_map(lambda x: x[lost:], tensors) if lost else tensors)
-        leaves = self.tree.largest.repeat(count - lost)
-        self.kernels.write(self.tree, slots, leaves, None, self.nothing_stale, self.bad_priority.count)
+        self.kernels.put(self.fields.tensors, slots, tree_map(lambda x: x[lost:], tensors) if lost else tensors)
+        self.sampler.give_top_priority(slots)
         self.added.add_(count)
 
     def sample(self, batch_size: int) -> Sample:
         """A stratified sample, with replacement."""
         self._require_rows(batch_size)
-        indices, weights = self._draw(batch_size)
+        indices, weights = self.sampler.draw(batch_size)
         if not self.epsilon:
-            self.empty_draw.poll()
+            self.sampler.empty_draw.poll()
         take = self.kernels.take
-        return Sample(take(self.fields.tree, indices), indices, weights, take(self.added, None))
+        return Sample(take(self.fields.tensors, indices), indices, weights, take(self.added, None))
 
     def update_priorities(self, sample: Sample | Any, td_errors: Any) -> None:
         """Set priorities from TD errors. Of repeated rows the largest wins.
@@ -90,9 +99,9 @@ class PrioritizedReplay(Priorities):
         if isinstance(sample, Sample):
             indices, stale = sample.indices.contiguous(), Overwritten(self.capacity, sample.added, self.added)
         else:
-            indices, stale = self._checked_indices(sample), self.nothing_stale
-        self._write_errors(indices, self._checked_errors(td_errors, indices), stale)
-        self.bad_priority.poll()
+            indices, stale = self._checked_indices(sample), None
+        self.sampler.update(indices, self._checked_errors(td_errors, indices), stale)
+        self.sampler.bad_priority.poll()
 
     def _holds(self, indices: Tensor) -> Tensor:
         return (indices >= 0) & (indices < self.added.clamp(max=self.capacity))

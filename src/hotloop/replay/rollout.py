@@ -1,14 +1,14 @@
-"""On-policy storage, and advantage estimation over it."""
+"""On-policy storage."""
 
 import torch
 from torch import Tensor
 
+from hotloop.graphs.state import Buffers, DeviceModule
 from hotloop.replay.budget import fit_capacity, row_bytes
-from hotloop.runtime.state import Buffers, Resident
 from hotloop.trees import Tree, tree_map
 
 
-class Rollout(Resident):
+class Rollout(DeviceModule):
     """The latest `steps` steps of `num_envs` environments: `rows` is the example as [steps * num_envs, ...]."""
 
     cursor: Tensor  # the rows that the next step goes into
@@ -18,7 +18,7 @@ class Rollout(Resident):
         fit_capacity(steps, lambda n: n * num_envs * row_bytes(example), device, setting="rollout_steps")
         self.num_envs, self.size = num_envs, steps * num_envs
         self.fields = Buffers.zeros(example, (self.size,), device)
-        self.rows = self.fields.tree
+        self.rows = self.fields.tensors
         self.register_buffer("cursor", torch.arange(num_envs, device=device))
 
     def add(self, step: Tree) -> None:
@@ -28,16 +28,3 @@ class Rollout(Resident):
 
     def latest_rows(self) -> Tensor:
         return (self.cursor - self.num_envs) % self.size
-
-
-def generalized_advantages(
-    reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, ended: Tensor, *, gamma: float, lam: float
-) -> Tensor:
-    """GAE over [time, ...]. `next_value` is that of each step's true successor; `ended` covers both kinds of end."""
-    advantage = reward + gamma * torch.where(terminated, 0, next_value) - value
-    carried = torch.where(ended, 0, gamma * lam).to(advantage.dtype)
-    # Each round doubles the number of steps summed, so 128 steps take 7 rounds instead of 128.
-    for shift in (2**k for k in range((len(reward) - 1).bit_length())):
-        advantage[:-shift] += torch.where(carried[:-shift] > 0, carried[:-shift] * advantage[shift:], 0)
-        carried[:-shift] = carried[:-shift] * carried[shift:]
-    return advantage

@@ -1,24 +1,28 @@
-"""Replay of parallel environments' transitions, with each observation stored once."""
+"""Replay of parallel environments' transitions, with n-step returns, frame stacks, a dataset and hindsight."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import gymnasium as gym
 import torch
 from torch import Tensor
 
-from hotloop.kernels.layout import MAX_AGE, TERMINAL, Ending, Lanes, tree_bytes
-from hotloop.replay.budget import fit_capacity, row_bytes
+from hotloop.contract import GoalTask, Offline, Step, Work, on_host
+from hotloop.kernels.layout import MAX_AGE, SumTree, tree_bytes
+from hotloop.replay.budget import fit_capacity
+from hotloop.replay.checked import CheckedReplay
 from hotloop.replay.fields import checked_rows
-from hotloop.replay.priorities import Priorities
-from hotloop.runtime.devices import DeviceLike, resolve_device
-from hotloop.runtime.faults import reward_fault
-from hotloop.runtime.settings import require_count, require_number
-from hotloop.runtime.state import Buffers
+from hotloop.replay.hindsight import Hindsight, Relabeller, require_goal_keys, with_goals
+from hotloop.replay.samplers import Draw, Mixture, Prioritized, Uniform
+from hotloop.replay.store import FrozenStore, Store
+from hotloop.replay.windows import frame_stack, n_step
+from hotloop.settings import require_count, require_number
 from hotloop.spaces.structure import category_counts, example_of
-from hotloop.trees import Tree, tree_leaves, tree_map
+from hotloop.system.devices import DeviceLike, resolve_device
+from hotloop.trees import Tree, tree_copy, tree_leaves, tree_map
 
 MAX_N_STEP = 1000
-_LANE_BYTES = 6  # a slot's reward, flags and age
 
 
 class Transitions(NamedTuple):
@@ -30,7 +34,7 @@ class Transitions(NamedTuple):
     next_obs: Tree
     discount: Tensor  # gamma ** steps, or 0 after a termination
     next_legal: Tensor | None
-    indices: Tensor
+    indices: Tensor  # slots, or -1 for a row of the dataset
     weights: Tensor
     heads: Tensor | None = None  # where each environment was writing, which tells what is overwritten since
 
@@ -40,14 +44,27 @@ class Transitions(NamedTuple):
         return {name: value for name, value in zip(self._fields[:6], self, strict=False) if value is not None}
 
 
-class TransitionReplay(Priorities):
-    """One ring per environment. n-step returns and frame stacks are built when sampling.
+class TransitionReplay(CheckedReplay):
+    """A `Store` with a sampler. n-step returns and frame stacks are built when sampling.
 
-    Neither ever crosses the end of an episode or the write position. Each finished episode takes one of
-    the `capacity` slots for its final observation. With `frame_stack` above 1, sampled observations are
-    [batch, frame_stack, ...], oldest first, and an episode's first frame stands in for earlier ones.
-    With `masked`, `add` takes the legal actions after each step.
+    Neither ever crosses the end of an episode or the write position. Each finished episode takes one of the
+    `capacity` slots for its final observation. `PrioritizedReplay` describes the arguments on priorities and memory.
+
+    Args:
+        num_envs: How many environments add a row at each step.
+        n_step: Rewards that are summed, with the discount `gamma`, before bootstrapping.
+        frame_stack: Above 1, sampled observations are [batch, frame_stack, ...], oldest first, and an episode's
+            first frame stands in for earlier ones.
+        prioritized: False samples uniformly, with weights of 1, and keeps no tree.
+        masked: Whether `add` takes the legal actions after each step.
+        dataset: Gives the share `dataset_share` of each batch. An agent has it as `run.dataset`.
+        hindsight: Relabels goals when sampling. `goals`, which an agent has as `run.goals`, supplies the
+            environment's own functions.
     """
+
+    former_names: ClassVar = CheckedReplay.former_names | {
+        name: f"online.{name}" for name in ("heads", "rewards", "flags", "ages", "fields")
+    }
 
     def __init__(
         self,
@@ -68,6 +85,10 @@ class TransitionReplay(Priorities):
         epsilon: float = 1e-6,
         max_bytes: int | None = None,
         max_halvings: int = 0,
+        dataset: Offline | None = None,
+        dataset_share: float = 0.5,
+        hindsight: Hindsight | None = None,
+        goals: GoalTask | None = None,
         device: DeviceLike = "auto",
         seed: int | None = None,
     ) -> None:
@@ -75,41 +96,39 @@ class TransitionReplay(Priorities):
         require_count(1, MAX_N_STEP, n_step=n_step)
         require_count(1, MAX_AGE, frame_stack=frame_stack)
         require_number(0, 1, gamma=gamma)
+        require_number(0, alpha=alpha, epsilon=epsilon)
         device = resolve_device(device)
-        row = {"obs": example_of(observation_space), "action": example_of(action_space)}
+        super().__init__(beta_start, beta_max, beta_steps, device, seed)
+        self.num_envs, self.prioritized, self.alpha, self.epsilon = num_envs, prioritized, alpha, epsilon
+        self.n_step, self.gamma, self.frame_stack, self.masked = int(n_step), float(gamma), frame_stack, masked
+        self._row = {"obs": example_of(observation_space), "action": example_of(action_space)}
         if masked:
-            row["next_legal"] = torch.zeros(int(category_counts(action_space).sum()), dtype=torch.bool)
+            self._row["next_legal"] = torch.zeros(int(category_counts(action_space).sum()), dtype=torch.bool)
+        self._example_step = self._row | {"reward": torch.zeros((), dtype=torch.float32), "next_obs": self._row["obs"]}
+        self._example_step |= dict.fromkeys(("terminated", "truncated", "valid"), torch.zeros((), dtype=torch.bool))
 
-        def length_for(capacity: int) -> int:
-            return -(-capacity // num_envs) + frame_stack
-
-        def bytes_for(capacity: int) -> int:
-            slots = length_for(capacity) * num_envs
-            return (slots + num_envs) * row_bytes(row) + slots * _LANE_BYTES + tree_bytes(slots)
-
-        capacity = fit_capacity(capacity, bytes_for, device, max_bytes, max_halvings)
-        slots = length_for(capacity) * num_envs
-        super().__init__(slots, alpha, beta_start, beta_max, beta_steps, epsilon, device, seed)
-        self.capacity, self.num_envs, self.prioritized = capacity, num_envs, prioritized
-        self.n_step, self.gamma, self.frame_stack = int(n_step), float(gamma), frame_stack
-        self.fields = Buffers.zeros(row, (slots + num_envs,), device)
-        self.lanes = Lanes.zeros(num_envs, length_for(capacity), device)
-        for name in ("heads", "rewards", "flags", "ages"):
-            self.register_buffer(name, getattr(self.lanes, name))
-        self.bad_reward = reward_fault(device)
-
-        flag = torch.zeros((), dtype=torch.bool)
-        self._example = row | {"reward": torch.zeros((), dtype=torch.float32), "next_obs": row["obs"]}
-        self._example |= {"terminated": flag, "truncated": flag, "valid": flag}
-        self._firsts = torch.arange(num_envs, device=device) * self.lanes.length
-        self._frames_back = torch.arange(frame_stack - 1, -1, -1, device=device)
+        self.capacity = fit_capacity(capacity, self._bytes_for, device, max_bytes, max_halvings)
+        self.online = Store(self._row, num_envs, self._length_for(self.capacity), device=device, history=frame_stack)
+        self.sampler: Uniform | Prioritized = (
+            Prioritized(self.online, self.generator, alpha=alpha, beta=self.current_beta, epsilon=epsilon)
+            if prioritized
+            else Uniform(self.online, self.generator)
+        )
+        self.dataset = None if dataset is None else Store.from_dataset(dataset, device)
+        self.mixture = None
+        if self.dataset is not None:
+            self.mixture = Mixture(Uniform(self.dataset, self.generator), self.sampler, dataset_share)
+        self.relabeller = None
+        if hindsight is not None:
+            require_goal_keys(observation_space)
+            self.relabeller = Relabeller(hindsight, goals, self.generator, device)
+            for store in (self.online, self.dataset):
+                if store is not None:
+                    store.index_episodes()
+        self._drawn_ahead: Transitions | None = None
 
     def __len__(self) -> int:
-        return int(self.lanes.flags.count_nonzero())
-
-    def can_sample(self, batch_size: int) -> bool:
-        # Counting takes a pass over the flags, and the leading ones usually settle it.
-        return int(self.lanes.flags[: 2 * batch_size].count_nonzero()) >= batch_size or len(self) >= batch_size
+        return len(self.online)
 
     def add(
         self,
@@ -123,10 +142,10 @@ class TransitionReplay(Priorities):
         *,
         next_legal: Any = None,
     ) -> None:
-        """Store one step of every environment; `next_obs` is the true successor, also at an episode's end.
+        """Store one step of every environment. Each argument has `num_envs` rows, as tensors or arrays.
 
-        Rows that are not `valid` are ignored. An `obs` that differs from its environment's last
-        `next_obs` begins a new episode, as after a truncation.
+        `next_obs` is the true successor, also at an episode's end. Rows that are not `valid` are ignored. An `obs`
+        that differs from its environment's last `next_obs` begins a new episode, as after a truncation.
         """
         if valid is None:
             valid = torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
@@ -134,13 +153,12 @@ class TransitionReplay(Priorities):
         step |= {"terminated": terminated, "truncated": truncated, "valid": valid}
         if next_legal is not None:
             step["next_legal"] = next_legal
-        step, _ = checked_rows(self._example, step, self.device, self.num_envs)
-        heads = self._head_slots()
-        changes = tree_map(lambda field, new: field[heads] != new, self.fields.tree["obs"], step["obs"])
+        step, _ = checked_rows(self._example_step, step, self.device, self.num_envs)
+        changes = tree_map(torch.ne, self.online.take("obs", self.online.head_slots()), step["obs"])
         jumped = torch.cat([x.reshape(self.num_envs, -1) for x in tree_leaves(changes)], 1).any(1)
         self.interrupt(jumped & step["valid"])
         self.store(**step)
-        self.bad_reward.poll()
+        self.online.bad_reward.poll()
 
     def store(
         self,
@@ -154,87 +172,129 @@ class TransitionReplay(Priorities):
         next_legal: Tensor | None = None,
     ) -> None:
         """`add` without its checks, for device tensors of the right dtypes that continue each episode."""
-        kernels, fields = self.kernels, self.fields.tree
-        ending = Ending(reward.contiguous(), terminated.contiguous(), truncated.contiguous(), valid.contiguous())
-        slots, next_slots = kernels.append(self.lanes, self.tree, ending, self.frame_stack, self.bad_reward.count)
-        kernels.put((fields["obs"], fields["action"]), slots, (obs, action))
-        kernels.put((fields["obs"], fields.get("next_legal")), next_slots, (next_obs, next_legal))
+        successor = {"obs": next_obs, "next_legal": next_legal} if self.masked else {"obs": next_obs}
+        self.online.add({"obs": obs, "action": action}, successor, reward, terminated, truncated, valid)
+
+    def observe(self, step: Step) -> None:
+        """`store` for the step that an agent is given."""
+        ending = step.terminated, step.truncated, step.valid
+        self.store(step.obs, step.action, step.reward, step.next_obs, *ending, next_legal=step.next_legal)
 
     def interrupt(self, envs: Tensor | None = None) -> None:
         """End the running episodes, or those where `envs` is set, as if they had been truncated."""
-        running = self.lanes.ages[self._head_slots()] > 0
-        ended = running if envs is None else running & envs
-        self.lanes.heads.add_(ended)
-        heads = self._head_slots()
-        self.lanes.ages[heads] = torch.where(ended, 0, self.lanes.ages[heads])
+        self.online.interrupt(envs)
 
     def sample(self, batch_size: int) -> Transitions:
-        """A stratified sample, with replacement. Without `prioritized` it is uniform, with weights of 1."""
+        """A stratified sample, with replacement."""
         self._require_rows(batch_size)
-        batch = self.draw(batch_size)
+        batch = self._draw(batch_size)
         if not self.epsilon:
-            self.empty_draw.poll()
-        return batch._replace(heads=self.lanes.heads.clone())
+            self.sampler.empty_draw.poll()
+        return batch._replace(heads=self.online.lanes.heads.clone())
 
     def draw(self, batch_size: int) -> Transitions:
         """`sample` without its checks, for an update that writes priorities back before the next `add`."""
-        kernels, fields = self.kernels, self.fields.tree
-        indices, weights = self._draw(batch_size)
-        reward, discount, ends = kernels.look_ahead(self.lanes, indices, self.n_step, self.gamma)
-        obs, action = self._observations(indices), kernels.take(fields["action"], indices)
-        next_legal = kernels.take(fields["next_legal"], ends) if "next_legal" in fields else None
-        return Transitions(obs, action, reward, self._observations(ends), discount, next_legal, indices, weights)
+        return self._draw(batch_size) if self._drawn_ahead is None else self._drawn_ahead
 
-    def draw_windows(self, batch_size: int, steps: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Runs of `steps` + 1 slots, and for all but the last: the reward, whether it is live, and terminal."""
-        first, length = self._draw(batch_size)[0][:, None], self.lanes.length
-        window = first - first % length + (first + torch.arange(steps + 1, device=self.device)) % length
-        flags = self.lanes.flags[window[:, :-1]]
-        return window, self.lanes.rewards[window[:, :-1]], flags != 0, flags >= TERMINAL
+    def before_update(self, batch_size: int) -> Iterator[Work]:
+        """What an agent's `due` yields before each update that draws. It is nothing, unless hindsight needs the host.
+
+        A graph cannot call the host. So the batch is then drawn uncaptured, into tensors that the update reads.
+        """
+        if self.relabeller is not None and self.relabeller.on_host:
+            if self._drawn_ahead is None:
+                self._drawn_ahead = self._blank_batch(batch_size)
+            yield self._draw_ahead
 
     def update_priorities(self, sample: Transitions | Any, td_errors: Any) -> None:
         """As `PrioritizedReplay.update_priorities`. Without `prioritized` it changes nothing."""
         indices = self._still_stored(sample) if isinstance(sample, Transitions) else self._checked_indices(sample)
         self.write_back(indices, self._checked_errors(td_errors, indices))
-        self.bad_priority.poll()
+        if isinstance(self.sampler, Prioritized):
+            self.sampler.bad_priority.poll()
 
     def write_back(self, indices: Tensor, td_errors: Tensor) -> None:
         """`update_priorities` without its checks, for the indices of the latest `draw`."""
-        if self.prioritized:
-            self._write_errors(indices, td_errors, self.nothing_stale)
+        if isinstance(self.sampler, Prioritized):
+            self.sampler.update(indices, td_errors)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        if not self.prioritized:  # the state may come from a prioritized run
-            live = self.lanes.flags.nonzero()[:, 0]
-            self.tree.largest.fill_(1)
-            if len(live):
-                ones = self.tree.largest.repeat(len(live))
-                self.kernels.write(self.tree, live, ones, None, self.nothing_stale, self.bad_priority.count)
+    def largest_reward(self) -> float:
+        """The largest size of any stored reward. This reads the device."""
+        stores = (self.online,) if self.dataset is None else (self.online, self.dataset)
+        return max(float(store.lanes.rewards.abs().max()) for store in stores)
 
-    def _head_slots(self) -> Tensor:
-        return self._firsts + self.lanes.heads % self.lanes.length
+    def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """A run may go on with priorities switched on or off. In format 1, a uniform replay had a tree too."""
+        names = [f"{prefix}sampler.{name}" for name in ("leaves", "sums", "largest")]
+        if not self.prioritized:
+            for name in names:
+                state.pop(name, None)
+        elif names[0] not in state and (flags := state.get(f"{prefix}online.flags")) is not None:
+            state |= dict(zip(names, SumTree.of((flags != 0).float())[:3], strict=True))
 
-    def _observations(self, slots: Tensor) -> Tree:
+    def _draw(self, batch_size: int) -> Transitions:
+        if self.mixture is None or self.dataset is None:
+            return self._read(self.online, self.sampler.draw(batch_size))
+        return self.mixture.read(batch_size, partial(self._read, self.dataset), partial(self._read, self.online))
+
+    def _read(self, store: Store, draw: Draw) -> Transitions:
+        indices, weights = draw
+        if self.relabeller is None:
+            reward, discount, ends = store.kernels.look_ahead(store.lanes, indices, self.n_step, self.gamma)
+            obs, next_obs = self._observations(store, indices), self._observations(store, ends)
+        else:
+            window, goals, chosen = self.relabeller.relabelled(store, indices, self.n_step)
+            reward, discount, ends = n_step(window, self.gamma)
+            obs, next_obs = (with_goals(self._observations(store, x), goals, chosen) for x in (indices, ends))
+        action = store.take("action", indices)
+        if isinstance(store, FrozenStore):  # a dataset has no priorities, and does not say which actions were legal
+            next_legal = self._blank_rows("next_legal", len(indices)).fill_(True) if self.masked else None
+            indices = torch.full_like(indices, -1)
+        else:
+            next_legal = store.take("next_legal", ends) if self.masked else None
+        return Transitions(obs, action, reward, next_obs, discount, next_legal, indices, weights)
+
+    def _observations(self, store: Store, slots: Tensor) -> Tree:
         if self.frame_stack == 1:
-            return self.kernels.take(self.fields.tree["obs"], slots)
-        back = torch.minimum(self._frames_back, self.lanes.ages[slots][:, None])
-        position = (slots % self.lanes.length)[:, None]
-        frames = slots[:, None] - position + (position - back) % self.lanes.length
-        return tree_map(
-            lambda x: x.unflatten(0, frames.shape), self.kernels.take(self.fields.tree["obs"], frames.view(-1))
+            return store.take("obs", slots)
+        return frame_stack(store.window(slots, before=self.frame_stack - 1))
+
+    @on_host
+    def _draw_ahead(self) -> None:
+        assert self._drawn_ahead is not None
+        tree_copy(self._drawn_ahead, self._draw(len(self._drawn_ahead.reward)))
+
+    def _blank_batch(self, rows: int) -> Transitions:
+        stacks = (rows,) if self.frame_stack == 1 else (rows, self.frame_stack)
+        obs, next_obs = self._blank_rows("obs", *stacks), self._blank_rows("obs", *stacks)
+        reward, discount, weights = (torch.zeros(rows, device=self.device) for _ in range(3))
+        next_legal = self._blank_rows("next_legal", rows) if self.masked else None
+        indices = torch.zeros(rows, dtype=torch.int64, device=self.device)
+        return Transitions(
+            obs, self._blank_rows("action", rows), reward, next_obs, discount, next_legal, indices, weights
         )
 
+    def _blank_rows(self, name: str, *rows: int) -> Tree:
+        return tree_map(lambda x: torch.zeros(*rows, *x.shape, dtype=x.dtype, device=self.device), self._row[name])
+
+    def _length_for(self, capacity: int) -> int:
+        return (capacity + self.num_envs - 1) // self.num_envs + self.frame_stack
+
+    def _bytes_for(self, capacity: int) -> int:
+        length = self._length_for(capacity)
+        priorities = tree_bytes(length * self.num_envs) if self.prioritized else 0
+        return Store.bytes_needed(self._row, self.num_envs, length) + priorities
+
     def _holds(self, indices: Tensor) -> Tensor:
-        inside = indices.clamp(0, len(self.lanes.flags) - 1)
-        return (inside == indices) & (self.lanes.flags[inside] != 0)
+        inside = indices.clamp(0, self.online.size - 1)
+        return (inside == indices) & (self.online.lanes.flags[inside] != 0)
 
     def _still_stored(self, sample: Transitions) -> Tensor:
         """The sample's indices, with -1 for each row that has been overwritten."""
         if sample.heads is None:
             return sample.indices
-        indices, length = sample.indices, self.lanes.length
-        lane = indices // length
-        then, now = sample.heads[lane], self.lanes.heads[lane]
-        untouched = (indices - then) % length >= now - then
-        return torch.where(untouched & (self.lanes.flags[indices] != 0), indices, -1)
+        indices, lanes = sample.indices, self.online.lanes
+        lane = indices // lanes.length
+        then, now = sample.heads[lane], lanes.heads[lane]
+        untouched = (indices - then) % lanes.length >= now - then
+        return torch.where(untouched & (lanes.flags[indices] != 0), indices, -1)

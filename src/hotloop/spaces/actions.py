@@ -106,17 +106,17 @@ def _training_space(leaf: Leaf) -> Leaf:
 
 def _encoder(leaf: Leaf, device: torch.device) -> Callable[[Tensor], Tensor]:
     if isinstance(leaf, MultiBinary):
-        return lambda x: x.reshape(len(x), -1).float()
+        return lambda x: x.reshape(x.shape[0], -1).float()
     if not isinstance(leaf, Box):
         start = torch.tensor(np.array(leaf.start), device=device)
-        return lambda x: (x.long() - start).reshape(len(x), -1) if leaf.shape else x.long() - start
+        return lambda x: (x.long() - start).reshape(x.shape[0], -1) if leaf.shape else x.long() - start
     low, high, bounded = leaf.low.astype(float).ravel(), leaf.high.astype(float).ravel(), _bounded(leaf)
     low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
     gain = np.divide(2, high - low, out=np.zeros_like(low), where=high > low)
     shift, scale, limit = (
         torch.tensor(x, device=device) for x in ((low + high) / 2, gain, np.where(bounded, 1, np.inf))
     )
-    return lambda x: (x.reshape(len(x), -1) - shift).mul_(scale).clamp_(-limit, limit).float()
+    return lambda x: (x.reshape(x.shape[0], -1) - shift).mul_(scale).clamp_(-limit, limit).float()
 
 
 def _decoder(leaf: Leaf, device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -1,7 +1,7 @@
 """Gymnasium spaces as trees, as tensors and as JSON."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from hotloop.errors import SpaceError
+from hotloop.errors import SettingError, SpaceError
 from hotloop.trees import Tree, tree_map
 
 Leaf: TypeAlias = Box | Discrete | MultiDiscrete | MultiBinary
@@ -35,6 +35,17 @@ def tree_space(tree: Tree) -> gym.Space:
     if isinstance(tree, dict):
         return Dict([(key, tree_space(part)) for key, part in tree.items()])  # pairs keep their order
     return Tuple([tree_space(part) for part in tree]) if isinstance(tree, tuple) else tree
+
+
+def space_with_keys(space: gym.Space, keys: Sequence[str] | None, setting: str) -> gym.Space:
+    """The part of a Dict space that `setting` names, or with None, any space whole."""
+    if keys is None:
+        return space
+    if not isinstance(space, Dict):
+        raise SettingError(f"{setting} needs a Dict observation space, not {space}. Leave it out.")
+    if unknown := [key for key in keys if key not in space.spaces]:
+        raise SettingError(f"{setting} names {unknown}, but the observation's keys are {list(space.spaces)}.")
+    return Dict([(key, part) for key, part in space.items() if key in keys])
 
 
 def storage_dtype(leaf: Leaf) -> torch.dtype:
@@ -105,35 +116,35 @@ def checked_arrays(spaces: Tree, value: Any, batched: bool, path: str = "observa
     return (tensor if batched else tensor[None]).to(storage_dtype(spaces))
 
 
-def space_record(space: gym.Space) -> dict[str, Any]:
+def space_to_json(space: gym.Space) -> dict[str, Any]:
     """The space as JSON values."""
     if isinstance(space, Dict):
-        return {"kind": "Dict", "parts": [[key, space_record(part)] for key, part in space.items()]}
+        return {"kind": "Dict", "parts": [[key, space_to_json(part)] for key, part in space.items()]}
     if isinstance(space, Tuple):
-        return {"kind": "Tuple", "parts": [space_record(part) for part in space]}
-    record = {"shape": list(space.shape or ()), "dtype": str(space.dtype)}
+        return {"kind": "Tuple", "parts": [space_to_json(part) for part in space]}
+    saved = {"shape": list(space.shape or ()), "dtype": str(space.dtype)}
     if isinstance(space, Box):
         bounds = {"low": space.low, "high": space.high}
         short = {name: (x.flat[0] if np.all(x == x.flat[0]) else x).tolist() for name, x in bounds.items()}
-        return {"kind": "Box", **record, **short}
+        return {"kind": "Box", **saved, **short}
     if isinstance(space, Discrete | MultiDiscrete):
-        return {"kind": "Discrete", **record, "n": category_counts(space).tolist(), "start": space.start.tolist()}
-    return {"kind": "MultiBinary", **record}
+        return {"kind": "Discrete", **saved, "n": category_counts(space).tolist(), "start": space.start.tolist()}
+    return {"kind": "MultiBinary", **saved}
 
 
-def space_from_record(record: dict[str, Any]) -> gym.Space:
-    kind = record["kind"]
+def space_from_json(saved: dict[str, Any]) -> gym.Space:
+    kind = saved["kind"]
     if kind == "Dict":
-        return Dict([(key, space_from_record(part)) for key, part in record["parts"]])
+        return Dict([(key, space_from_json(part)) for key, part in saved["parts"]])
     if kind == "Tuple":
-        return Tuple([space_from_record(part) for part in record["parts"]])
-    shape, dtype = tuple(record["shape"]), np.dtype(record["dtype"]).type
+        return Tuple([space_from_json(part) for part in saved["parts"]])
+    shape, dtype = tuple(saved["shape"]), np.dtype(saved["dtype"]).type
     if math.prod(shape) > MAX_LEAF_VALUES:
         raise SpaceError(f"A space of shape {shape} is past the limit of {MAX_LEAF_VALUES:,} values.")
     if kind == "Box":
-        return Box(np.full(shape, record["low"], dtype), np.full(shape, record["high"], dtype), dtype=dtype)
+        return Box(np.full(shape, saved["low"], dtype), np.full(shape, saved["high"], dtype), dtype=dtype)
     if kind == "MultiBinary":
         return MultiBinary(shape)
     if not shape:
-        return Discrete(record["n"][0], start=record["start"])
-    return MultiDiscrete(np.reshape(record["n"], shape), dtype=dtype, start=np.array(record["start"]))
+        return Discrete(saved["n"][0], start=saved["start"])
+    return MultiDiscrete(np.reshape(saved["n"], shape), dtype=dtype, start=np.array(saved["start"]))

@@ -8,16 +8,16 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
-from hotloop.agents import DQN, FMQ, MPC, PPO
+from hotloop.agents import BUILT_IN
 from hotloop.contract import Algorithm
 from hotloop.envs import DeviceTask, EnvLike
 from hotloop.errors import CaptureError
-from hotloop.runtime.devices import resolve_device
-from hotloop.runtime.graphs import Captured
-from hotloop.runtime.shortcuts import as_on_a_card
+from hotloop.graphs.capture import Capture, Captured
+from hotloop.graphs.shortcuts import as_on_a_card
+from hotloop.policies import record
+from hotloop.system.devices import resolve_device
 from hotloop.testing.recorded import Recorded
-from hotloop.training import Trainer, record
-from hotloop.training.mode import Capture
+from hotloop.training import Trainer
 
 TOLERANCE = 1e-5  # a graph launches the very kernels that an eager step does
 _STEPS, _UPDATES, _NUM_ENVS, _DECISIONS = 160, 8, 4, 12
@@ -45,13 +45,17 @@ class Case(NamedTuple):
     pretrains: bool = False
 
 
-_SMALL: dict[str, Any] = {"hidden": (32,), "batch_size": 16, "learning_starts": 16, "updates_per_step": 0.25}
+_OFF_POLICY = {"hidden": (32,), "batch_size": 16, "learning_starts": 16, "updates_per_step": 0.25, "capacity": 200}
+_ON_POLICY = {"rollout_steps": 8, "minibatch_size": 16, "epochs": 2}
+_PENDULUM = "hotloop/Pendulum-v1"
 CASES = {
-    "DQN": Case("CartPole-v1", DQN(**_SMALL, target_interval=4)),
-    "PPO": Case("hotloop/Pendulum-v1", PPO(rollout_steps=8, minibatch_size=16, epochs=2)),
-    "FMQ": Case("hotloop/Pendulum-v1", FMQ(**_SMALL, chunk=2), pretrains=True),
-    "MPC": Case("hotloop/Pendulum-v1", MPC(**_SMALL, horizon=2, population=8, iterations=1)),
-    "ConvNet": Case(BrightSide, PPO(rollout_steps=8, minibatch_size=16, epochs=1)),
+    "DQN": Case("CartPole-v1", BUILT_IN["DQN"](**_OFF_POLICY, target_interval=4)),
+    "PPO": Case(_PENDULUM, BUILT_IN["PPO"](**_ON_POLICY)),
+    "SAC": Case(_PENDULUM, BUILT_IN["SAC"](**_OFF_POLICY)),
+    "FlashSAC": Case(_PENDULUM, BUILT_IN["SAC"].flash(**_OFF_POLICY)),
+    "FMQ": Case(_PENDULUM, BUILT_IN["FMQ"](**_OFF_POLICY, chunk=2), pretrains=True),
+    "MPC": Case(_PENDULUM, BUILT_IN["MPC"](**_OFF_POLICY, horizon=2, population=8, iterations=1)),
+    "ConvNet": Case(BrightSide, BUILT_IN["PPO"](**_ON_POLICY)),
 }
 
 

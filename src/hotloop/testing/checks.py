@@ -10,16 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hotloop.contract import Algorithm, Clock, Run
+from hotloop.contract import Algorithm, Clock, Run, runs_on_host
 from hotloop.data import OfflineDataset
 from hotloop.envs import EnvLike, Outcome, TensorEnv
 from hotloop.envs.make import can_rebuild
 from hotloop.errors import CaptureError, CheckpointError, HotloopWarning, SettingError
-from hotloop.runtime.graphs import WARM_UP_CALLS, Captured
-from hotloop.runtime.guard import Guard
-from hotloop.runtime.lines import line_that_sets
-from hotloop.runtime.seeds import seeded
-from hotloop.runtime.shortcuts import as_on_a_card
+from hotloop.graphs.capture import WARM_UP_CALLS, Captured
+from hotloop.graphs.guard import Guard
+from hotloop.graphs.lines import line_that_sets
+from hotloop.graphs.private import FUSED_OPTIMIZER_STEPS
+from hotloop.graphs.shortcuts import as_on_a_card
+from hotloop.nets.modes import TrainingMode
+from hotloop.system.seeds import seeded
 from hotloop.testing.recorded import Compared, Recorded
 from hotloop.training import Trainer
 from hotloop.training.collector import Collector
@@ -42,7 +44,7 @@ class Trial(NamedTuple):
         return Trainer(self.env, self.algorithm, dataset=self.dataset, **options)
 
     def run(self, trainer: Trainer, steps: int | None = None) -> Trainer:
-        if self.dataset is not None:
+        if self.dataset is not None and trainer.engine.learner.abilities.pretrains:
             trainer.pretrain()
         trainer.train(steps)
         return trainer
@@ -106,16 +108,19 @@ def check_meta(trial: Trial) -> None:
     task, start = trainer.policy.task, still.reset(0)
     offline = None if trial.dataset is None else shard_of(trial.dataset, task, trainer.ranks)
     with seeded(0):
-        agent = trainer.algorithm.build(task.spec(), Run(meta, still.num_envs, 0, offline)).eval()
+        run = Run(meta, still.num_envs, 0, offline, goals=trainer.engine.goals)
+        agent = trainer.policy.algorithm.build(task.spec(), run).eval()
     agent.anneal(Clock(0, 0, steps))
-    collector = Collector(still, agent, task, start, 0, meta, Mode(meta, _OnMeta))
+    collector = Collector(still, agent, task, start, 0, Mode(meta, _OnMeta))
     collector.step()
     if agent.controller.plan_steps > 1:
         collector.captured_follow()
     due = [agent.due(Clock(now, now + still.num_envs, steps)) for now in range(0, steps, still.num_envs)]
     due += [agent.due_offline(Clock(now, now + 1, _OFFLINE_UPDATES)) for now in range(_OFFLINE_UPDATES) if offline]
     for work in dict.fromkeys(work for each in due for work in each):
-        _OnMeta(work)()
+        if not runs_on_host(work):
+            with TrainingMode(agent):
+                _OnMeta(work)()
 
 
 def check_replay(trial: Trial) -> None:
@@ -203,7 +208,7 @@ def _first_difference(first: nn.Module, second: nn.Module) -> str | None:
 
 class _MetaGuard(Guard):
     def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if getattr(operation, "overloadpacket", None) is torch.ops.aten._fused_adam_:
+        if getattr(operation, "overloadpacket", None) in FUSED_OPTIMIZER_STEPS:
             return super().run(lambda *args, **kwargs: None, args, kwargs)  # it has no meta kernel
         return super().run(operation, args, kwargs)
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from hotloop.errors import CaptureError
-from hotloop.runtime.graphs import WARM_UP_CALLS, Captured
-from hotloop.runtime.guard import Guard, guarded
-from hotloop.runtime.lines import current_line
-from hotloop.runtime.tape import Operation, Recorder
+from hotloop.graphs.capture import WARM_UP_CALLS, Captured
+from hotloop.graphs.guard import Guard, guarded
+from hotloop.graphs.lines import current_line
+from hotloop.graphs.private import is_torch_operation
+from hotloop.graphs.tape import Operation, Tracer
 from hotloop.trees import Tree, tree_leaves
 
 
@@ -20,9 +21,9 @@ class Recorded(Captured):
     recorded_on = ("cpu",)
 
     def _record(self, work: Callable[[], Tree]) -> "Replay":
-        recorder = Recorder(self.name)
-        outputs = self._watch(recorder, work)
-        return Replay(recorder.tape, outputs)
+        tracer = Tracer(self.name)
+        outputs = self._watch(tracer, work)
+        return Replay(tracer.tape, outputs)
 
 
 class Replay:
@@ -70,7 +71,7 @@ class _Describer(Guard):
         self.operations: list[tuple[str, str]] = []
 
     def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(operation, torch._ops.OpOverload):
+        if is_torch_operation(operation):
             numbers = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Number)]
             self.operations.append((f"{operation.__name__} with {numbers}", current_line()))
         return super().run(operation, args, kwargs)

@@ -15,18 +15,20 @@ from hotloop.contract import Agent, Decision, Step
 from hotloop.envs import Outcome, TensorEnv
 from hotloop.envs.host import HostEnv
 from hotloop.errors import EnvError
-from hotloop.runtime import Fault, Rng
-from hotloop.runtime.graphs import Captured
-from hotloop.runtime.host_flag import HostFlag
-from hotloop.runtime.state import Buffers, Resident
+from hotloop.graphs.capture import Captured
+from hotloop.graphs.faults import Fault
+from hotloop.graphs.host_flag import HostFlag
+from hotloop.graphs.private import inference_mode
+from hotloop.graphs.state import Buffers, DeviceModule
+from hotloop.io.descriptions import Task
 from hotloop.spaces.structure import category_counts
-from hotloop.training.episodes import EpisodeTally
+from hotloop.system.seeds import Rng
+from hotloop.training.meters import EpisodeTally
 from hotloop.training.mode import Mode
-from hotloop.training.records import Task
 from hotloop.trees import Tree, tree_copy, tree_map
 
 
-class Collector(Resident):
+class Collector(DeviceModule):
     """Holds what the agent will act on next, in training units."""
 
     def __init__(
@@ -36,20 +38,17 @@ class Collector(Resident):
         task: Task,
         start: tuple[Tree, Tensor | None],
         seed: int,
-        device: torch.device,
         mode: Mode,
     ) -> None:
         super().__init__()
-        self.env = env
+        self.env, device = env, mode.device
         # Methods, since the modules themselves would become part of this one's state.
         controller = agent.controller
         self._act, self._needs_plan, self._follow_plan = controller.act, controller.needs_plan, controller.follow_plan
         self._remember, self._interrupt = agent.observe, agent.interrupt
         self.observations, self.actions = task.codecs(device)
         self.rng = Rng(seed, device)
-        # NumPy counts episodes sooner than eager torch, but a fused step counts them for nothing.
-        self._host = env.host if isinstance(env, HostEnv) and not mode.compiled else None
-        self.tally = EpisodeTally(env.num_envs, device if self._host is None else None)
+        self.tally = EpisodeTally(env.num_envs, device)
         self.obs, self.legal = tree_map(torch.clone, (self.observations.encode(start[0]), start[1]))
         self.first = torch.ones(env.num_envs, dtype=torch.bool, device=device)
         self.carry = controller.initial_carry(env.num_envs)
@@ -70,30 +69,36 @@ class Collector(Resident):
         self.captured_observe = mode.prepare(self.observe, fixed_inputs)
         self.captured_step = mode.prepare(self.whole_step)
         self.captured_planned_step = mode.prepare(self.whole_planned_step)
-        self.joins_parts = env.capturable
+        self.register_load_state_dict_post_hook(Collector._look_at_plans)
 
     def step(self, meanwhile: Callable[[], None] | None = None) -> None:
         """`meanwhile` runs while the simulators do."""
-        if self.joins_parts:
+        if self.env.capturable:
             (self.captured_step if self._plans_now() else self.captured_planned_step)()
             self._send_whether_plan_is_due()
             if meanwhile is not None:
                 meanwhile()
             return
-        decision, action = (self.captured_decide if self._plans_now() else self.captured_follow)()
+        decision, action = self.act()
         self.env.send(action)
         try:
             if meanwhile is not None:
                 meanwhile()
         finally:
             outcome = self.env.collect()  # a simulator cannot be reset while a step is pending
+        self.store(decision, outcome)
+
+    def act(self) -> tuple[Decision, Tree]:
+        """The first half of a step. Also gives the action in the environment's units."""
+        return (self.captured_decide if self._plans_now() else self.captured_follow)()
+
+    def store(self, decision: Decision, outcome: Outcome) -> None:
+        """The second half."""
         self.captured_observe(decision, outcome)
         self._send_whether_plan_is_due()
-        if self._host is not None:
-            self.tally.add(self._host)
 
     def take_steps(self, count: int) -> None:
-        if self.joins_parts and self._plan_is_due is None and isinstance(self.captured_step, Captured):
+        if self.env.capturable and self._plan_is_due is None and isinstance(self.captured_step, Captured):
             self.captured_step.repeat(count)
         else:
             for _ in range(count):
@@ -106,16 +111,16 @@ class Collector(Resident):
         self._finish_step(*self.follow_plan())
 
     def _finish_step(self, decision: Decision, action: Tree) -> None:
-        with torch._C._InferenceMode(True):
+        with inference_mode():
             self.observe(decision, self.env.step(action))
 
     def decide(self) -> tuple[Decision, Tree]:
-        with torch._C._InferenceMode(True):  # the public wrapper takes longer than an operation
+        with inference_mode():
             decision = self._act(self.obs, self.carry, self.first, self.rng.generator, True, self.legal)
             return decision, self.actions.decode(decision.action)
 
     def follow_plan(self) -> tuple[Decision, Tree]:
-        with torch._C._InferenceMode(True):
+        with inference_mode():
             decision = self._follow_plan(self.carry)
             return decision, self.actions.decode(decision.action)
 
@@ -123,16 +128,15 @@ class Collector(Resident):
         encode = self.observations.encode
         obs, next_obs, reward, terminated, truncated, valid, _, legal, next_legal = outcome
         action, carry, extras = decision
-        with torch._C._InferenceMode(True):
+        with inference_mode():
             self._remember(
                 Step(self.obs, action, reward, encode(next_obs), terminated, truncated, valid, next_legal, extras)
             )
-            if self._host is None:
-                self.tally.add(outcome)
+            self.tally.add(outcome)
             if self._mask_parts and self.legal is not None:
                 free = functools.reduce(operator.and_, (part.any(1) for part in self.legal.split(self._mask_parts, 1)))
                 self.stuck.count.add_((valid & ~free).sum())
-            torch.logical_or(terminated, truncated, out=self.first).ge_(valid)  # an end, or a filler row
+            torch.logical_or(terminated | truncated, ~valid, out=self.first)
             tree_copy(self.obs, encode(obs))
             tree_copy(self.legal, legal)
             tree_copy(self.carry, carry)
@@ -146,14 +150,12 @@ class Collector(Resident):
         self.tally.drop_running()
         self.first.fill_(True)
         tree_copy((self.obs, self.legal), (self.observations.encode(obs), legal))
-        self._note_whether_plan_is_due()
-        self._send_whether_plan_is_due()
+        self._look_at_plans()
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().load_state_dict(*args, **kwargs)
+    def _look_at_plans(self, keys: Any = None) -> None:
+        """After the carry has changed outside a step, as loading changes it."""
         self._note_whether_plan_is_due()
         self._send_whether_plan_is_due()
-        return result
 
     def _plans_now(self) -> bool:
         return self._plan_is_due is None or self._plan_is_due.read()

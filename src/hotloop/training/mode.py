@@ -2,20 +2,15 @@
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, TypeAlias
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
+from torch import nn
 
-from hotloop.runtime.determinism import deterministic_kernels
-from hotloop.runtime.graphs import Captured
-from hotloop.runtime.precision import Precision, using_precision
-
-Capture: TypeAlias = bool | type[Captured]  # a class takes the place of CUDA's graphs, as the checks' stand-in does
-
-
-def graph_type(capture: Capture) -> type[Captured] | None:
-    return capture if isinstance(capture, type) else Captured if capture else None
+from hotloop.graphs.capture import Capture, Captured, graph_type
+from hotloop.graphs.flags import deterministic_kernels, tf32_products
+from hotloop.nets.precision import Network, Precision, in_bfloat16
 
 
 class Mode:
@@ -34,6 +29,11 @@ class Mode:
         self.device, self.graph_type, self.compiled = device, graph_type(capture), compiled
         self.precision, self.deterministic = precision, deterministic
         self.graphs: list[Captured] = []
+        self._networks: list[Network] = []
+
+    def adopt(self, agent: nn.Module) -> None:
+        """Its networks are those that `precision` applies to."""
+        self._networks = [module for module in agent.modules() if isinstance(module, Network)]
 
     def prepare(self, fn: Callable[..., Any], fixed_inputs: bool = False) -> Callable[..., Any]:
         """`fn` as this mode runs it. Each call may overwrite the results of the last."""
@@ -55,9 +55,13 @@ class Mode:
 
     @contextmanager
     def _flags(self) -> Iterator[None]:
-        with using_precision(self.precision), deterministic_kernels() if self.deterministic else nullcontext():
+        with ExitStack() as flags:
+            if self.precision != "float32":
+                flags.enter_context(tf32_products() if self.precision == "tf32" else in_bfloat16(self._networks))
+            if self.deterministic:
+                flags.enter_context(deterministic_kernels())
             yield
 
 
 def _compiler() -> Any:
-    return importlib.import_module("hotloop.runtime.compiled")  # torch's compiler takes seconds to import
+    return importlib.import_module("hotloop.graphs.compiled")  # torch's compiler takes seconds to import

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hotloop.errors import SettingError, warn
-from hotloop.runtime.settings import require_count
+from hotloop.settings import require_count
 
 _LOGS_PER_RUN = 100
 _SETTINGS = {"steps": ("train", "total_steps", 1000), "updates": ("pretrain", "pretrain_updates", 100)}

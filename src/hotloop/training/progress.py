@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any, Self
 
 from hotloop.training.phase import Phase
@@ -10,10 +11,8 @@ _SHOWN = {
     "episode_return": "return {:.1f}",
     "success_rate": "success {:.0%}",
     "eval_return": "evaluation {:.1f}",
-    "diagonal_loss": "flow loss {:.3f}",
-    "steps_per_second": "{:,.0f} steps/s",
-    "updates_per_second": "{:,.0f} updates/s",
 }
+_SPEEDS = {"steps_per_second": "{:,.0f} steps/s", "updates_per_second": "{:,.0f} updates/s"}
 
 
 def say(message: str) -> None:
@@ -21,7 +20,7 @@ def say(message: str) -> None:
 
 
 class ProgressBar:
-    def __init__(self, phase: Phase, end: int, enabled: bool) -> None:
+    def __init__(self, phase: Phase, end: int, enabled: bool, figures: Mapping[str, str]) -> None:
         # Imported here, to keep `import hotloop` quick.
         from rich.console import Console
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -32,7 +31,7 @@ class ProgressBar:
         # No refresh thread: it would compete with the training loop for the interpreter.
         self.bar = Progress(*columns, console=console, auto_refresh=False, disable=not self.live)
         self.task = self.bar.add_task("", total=end, completed=phase.done)
-        self.phase, self.end = phase, end
+        self.phase, self.end, self.formats = phase, end, {**_SHOWN, **figures, **_SPEEDS}
         self.latest: dict[str, float] = {}
         self.interval = 0.1 if self.live else 10.0
         self.next_time = time.monotonic() + self.interval
@@ -52,7 +51,9 @@ class ProgressBar:
 
     def _show(self) -> None:
         self.next_time = time.monotonic() + self.interval
-        figures = "  ".join(text.format(self.latest[name]) for name, text in _SHOWN.items() if name in self.latest)
+        figures = "  ".join(
+            text.format(self.latest[name]) for name, text in self.formats.items() if name in self.latest
+        )
         if self.live:
             self.bar.update(self.task, completed=self.phase.done, description=figures, refresh=True)
         elif self.enabled:

@@ -8,9 +8,9 @@ import torch
 from hotloop.contract import Offline
 from hotloop.data import OfflineDataset
 from hotloop.errors import DatasetError
-from hotloop.runtime.ranks import Ranks
+from hotloop.io.descriptions import Task
 from hotloop.spaces.structure import example_of
-from hotloop.training.records import Task
+from hotloop.system.ranks import Ranks
 from hotloop.trees import tree_map
 
 

@@ -22,8 +22,8 @@ from hotloop.data.slots import Episode, slots_from_episodes
 from hotloop.data.sources import Budget, Source, numbered
 from hotloop.data.target import plain_id
 from hotloop.errors import DatasetError
-from hotloop.runtime.extras import import_extra
 from hotloop.spaces.structure import space_tree
+from hotloop.system.extras import import_extra
 from hotloop.trees import Tree, tree_leaves
 
 METADATA = "metadata.json"

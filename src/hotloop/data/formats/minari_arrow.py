@@ -10,7 +10,7 @@ from hotloop.data.checks import DAMAGED, numbers, parsing
 from hotloop.data.request import Request
 from hotloop.data.sources import Budget, numbered
 from hotloop.errors import DatasetError
-from hotloop.runtime.extras import import_extra
+from hotloop.system.extras import import_extra
 from hotloop.trees import Tree, tree_map
 
 COLUMNS = ["observations", "actions", "rewards", "terminations"]

@@ -1,0 +1,68 @@
+"""What the off-policy agents share: their replay, and defaults that follow the number of environments.
+
+A card takes about as long for an update of thousands of rows as for one of a hundred, and about as long for a step
+of thousands of environments as for one. So more environments get larger updates, not more of them.
+"""
+
+import math
+from typing import Any
+
+from hotloop.contract import Run, Spec
+from hotloop.errors import DatasetError, SettingError
+from hotloop.replay.hindsight import Hindsight
+from hotloop.replay.transitions import TransitionReplay
+from hotloop.settings import FEW_ENVS
+from hotloop.system.seeds import derive_seed
+
+_LARGEST_BATCH_GROWTH = 32
+_WARM_UP_STEPS, _REPLAYED_STEPS = 10, 100  # of each environment, at the least
+
+
+def growth(num_envs: int) -> float:
+    """How many times the few environments that the plain defaults are for, and at least 1."""
+    return max(1.0, num_envs / FEW_ENVS)
+
+
+def power_of_two_below(number: float) -> int:
+    return 2 ** math.floor(math.log2(number))
+
+
+def off_policy_defaults(
+    num_envs: int, *, batch_size: int, updates_per_step: float, learning_starts: int, capacity: int
+) -> dict[str, Any]:
+    """From the values for a few environments. A `learning_starts` of 0, as with a dataset, stays 0."""
+    times = growth(num_envs)
+    return {
+        "batch_size": batch_size * min(power_of_two_below(math.sqrt(times)), _LARGEST_BATCH_GROWTH),
+        "updates_per_step": updates_per_step / times,
+        "learning_starts": int(max(learning_starts, _WARM_UP_STEPS * num_envs)) if learning_starts else 0,
+        "capacity": int(max(capacity, _REPLAYED_STEPS * num_envs)),
+    }
+
+
+def transition_replay(settings: Any, spec: Spec, run: Run) -> TransitionReplay:
+    """For settings that have every one of their defaults filled in."""
+    name = type(settings).__name__
+    if not run.num_envs:
+        raise SettingError(f"{name} learns from a dataset only beside its own steps. Give it an environment too.")
+    if not spec.has_rewards:
+        raise DatasetError(f"{name} learns from rewards, and this dataset has none. Add them, or imitate it with FMQ.")
+    return TransitionReplay(
+        settings.capacity,
+        spec.observation_space,
+        spec.action_space,
+        num_envs=run.num_envs,
+        n_step=settings.n_step,
+        gamma=settings.gamma,
+        frame_stack=settings.frame_stack,
+        prioritized=settings.prioritized,
+        masked=spec.masked,
+        alpha=settings.alpha,
+        beta_start=settings.beta_start,
+        dataset=run.dataset,
+        dataset_share=settings.dataset_share,
+        hindsight=Hindsight() if settings.hindsight is True else settings.hindsight or None,
+        goals=run.goals,
+        device=run.device,
+        seed=derive_seed(run.seed, "replay"),
+    )

@@ -1,0 +1,339 @@
+"""Soft actor-critic (Haarnoja et al., 2018), with LayerNorm critics. With a dataset it is RLPD (Ball et al., 2023)."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+
+from hotloop.agents import flash_sac
+from hotloop.agents.off_policy import off_policy_defaults, transition_replay
+from hotloop.contract import (
+    Abilities,
+    Agent,
+    Clock,
+    Controller,
+    Decision,
+    Metrics,
+    Run,
+    Settings,
+    Spec,
+    Step,
+    Work,
+    settings_for_run,
+)
+from hotloop.errors import SettingError
+from hotloop.losses import td_loss, td_target
+from hotloop.nets.distributions import SquashedGaussian, bounded_action_size
+from hotloop.nets.encoders import Encoder, EncoderFactory, has_image
+from hotloop.nets.frames import empty_stacks, join_frames, push_frame, shift_images
+from hotloop.nets.mlp import MLP, CustomEnsemble, CustomHead, EnsembleMLP, HeadFactory
+from hotloop.nets.modes import eval_mode
+from hotloop.nets.normalizers import ObservationNormalizer
+from hotloop.optim import Adam, Optimizer, frozen_copy, linear, polyak_update, updates_due
+from hotloop.optim.adam import Parameters
+from hotloop.replay.hindsight import Hindsight
+from hotloop.replay.transitions import Transitions
+from hotloop.settings import (
+    Count,
+    DefaultCount,
+    DefaultNumber,
+    Fraction,
+    NonNegative,
+    Positive,
+    WholeNumber,
+    Widths,
+    fill_defaults,
+    suggesting_names,
+)
+from hotloop.spaces.structure import example_of, stacked_space
+from hotloop.system.ranks import share_among
+from hotloop.system.seeds import Rng, derive_seed
+from hotloop.trees import Tree
+
+VECTOR_DEFAULTS: dict[str, Any] = {"lr": 2e-3, "batch_size": 128, "capacity": 1_000_000}
+IMAGE_DEFAULTS: dict[str, Any] = {"lr": 2.5e-4, "batch_size": 64, "capacity": 100_000}
+
+
+@suggesting_names
+@dataclass(frozen=True, kw_only=True)
+class SAC(Settings):
+    """Soft actor-critic for bounded Box actions. A setting left at None is chosen to suit the task."""
+
+    lr: NonNegative | None = None
+    """Adam's rate at the start: 2e-3, or 2.5e-4 with images."""
+    lr_decay: bool = True
+    """Lower the rate to 0 over the last quarter of the run. The flash recipe halves it along a cosine."""
+    gamma: Fraction = 0.99
+    """The discount per step."""
+    hidden: Widths = (256, 256)
+    """Layer widths of the actor and of each critic, after the encoder."""
+    layer_norm: bool = True
+    """Normalise each hidden layer, which keeps Q-values from running away."""
+    batch_size: Count | None = None
+    """Transitions per update: 128, or 64 with images. It grows with many environments."""
+    capacity: Count | None = None
+    """Transitions that the replay holds: a million, or 100,000 with images. It grows with many environments."""
+    learning_starts: WholeNumber = DefaultCount(2_000)
+    """Steps before the first update, until which actions are random. It grows with many environments."""
+    updates_per_step: Positive = DefaultNumber(1.0)
+    """Updates of the critics per transition. It falls with many environments."""
+    actor_interval: Count = 2
+    """Updates of the critics for each one of the actor and the temperature."""
+    critics: Count = 2
+    """How many critics. With more than two, the target takes the lower of two random ones, and the actor their mean."""
+    target_tau: Fraction = 0.02
+    """How far the target critics move towards the critics after each update."""
+    initial_temperature: Positive = 0.3
+    """The weight of the entropy at the start. It is then tuned to reach target_entropy."""
+    target_entropy: float = -0.5
+    """The policy's wanted entropy, for each dimension of the action."""
+    n_step: Count = 1
+    """Rewards summed before bootstrapping."""
+    prioritized: bool = False
+    """Sample in proportion to the TD error."""
+    alpha: NonNegative = 0.6
+    """The exponent of priorities."""
+    beta_start: Fraction = 0.4
+    """The exponent of importance weights, which rises to 1 over the run."""
+    dataset_share: Fraction = 0.5
+    """The share of each batch that comes from the dataset, if there is one."""
+    hindsight: bool | Hindsight = False
+    """Relabel goals when sampling. The observations need the keys achieved_goal and desired_goal."""
+    normalize_observations: bool = True
+    """Standardise vector observations by running statistics."""
+    frame_stack: Count = 1
+    """Observations that the networks see at once."""
+    image_shift: WholeNumber = 4
+    """Shift each image of a batch at random, by up to this many pixels."""
+    encoder: EncoderFactory | None = None
+    """A function from the observation space to a module that gives [batch, features]. The critics train it."""
+    actor_head: HeadFactory | None = None
+    """A function from the numbers of features and outputs to a module, in the place of the actor's MLP."""
+    critic_head: HeadFactory | None = None
+    """The same for each critic, which reads the features joined to the action."""
+    recipe: Literal["plain", "flash"] = "plain"
+    """flash is FlashSAC's networks and update. hl.SAC.flash() also gives its published settings."""
+
+    learning_only: ClassVar = ("hindsight",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.recipe == "flash" and (self.actor_head or self.critic_head or len(set(self.hidden)) != 1):
+            raise SettingError(
+                "The flash recipe has networks of its own, with one block for each entry of hidden. "
+                "Give hidden equal widths, such as (256, 256), and leave actor_head and critic_head out."
+            )
+
+    @classmethod
+    def flash(cls, **changes: Any) -> "SAC":
+        """FlashSAC's published settings, for a GPU and a massively parallel simulator."""
+        return cls(**flash_sac.PUBLISHED | changes)
+
+    def abilities(self, has_rewards: bool) -> Abilities:
+        return Abilities(takes_dataset=True, relabels_goals=bool(self.hindsight))
+
+    def resolved(self, spec: Spec) -> Any:
+        return fill_defaults(self, {"lr": _defaults_of(spec)["lr"]})
+
+    def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
+        if self.recipe == "flash":
+            return flash_sac.defaults_for(num_envs, has_image(spec.observation_space))
+        return off_policy_defaults(
+            num_envs,
+            batch_size=_defaults_of(spec)["batch_size"],
+            updates_per_step=SAC.updates_per_step,
+            learning_starts=SAC.learning_starts,
+            capacity=_defaults_of(spec)["capacity"],
+        )
+
+    def frames_seen(self) -> int:
+        return self.frame_stack
+
+    def make_distribution(self, action_space: gym.Space) -> SquashedGaussian:
+        """A subclass may give any module that has the `size`, `mode` and `sample` of this one."""
+        return SquashedGaussian(action_space, flash_sac.LOG_STD_RANGE if self.recipe == "flash" else (-5.0, 2.0))
+
+    def controller(self, spec: Spec) -> Controller:
+        return (flash_sac.FlashSACController if self.recipe == "flash" else SACController)(self, spec)
+
+    def build(self, spec: Spec, run: Run) -> Agent:
+        return (flash_sac.FlashSACAgent if self.recipe == "flash" else SACAgent)(self, spec, run)
+
+
+def _defaults_of(spec: Spec) -> dict[str, Any]:
+    return IMAGE_DEFAULTS if has_image(spec.observation_space) else VECTOR_DEFAULTS
+
+
+class SACController(Controller):
+    """The actor and the critics read the same features. The carry is the stack of latest observations."""
+
+    has_learned: Tensor
+
+    def __init__(self, settings: SAC, spec: Spec) -> None:
+        super().__init__()
+        s, space = settings, spec.observation_space
+        self.actions, self.frame_stack = bounded_action_size(spec.action_space, "SAC"), s.frame_stack
+        self.example, self.distribution = example_of(space), s.make_distribution(spec.action_space)
+        self.normalizer = ObservationNormalizer(space, vectors=s.normalize_observations, pixels=False)
+        self.encoder = Encoder(stacked_space(space, s.frame_stack), s.encoder)
+        features, outputs = self.encoder.features, self.distribution.size
+        self.actor = (
+            MLP(features, s.hidden, outputs, layer_norm=s.layer_norm)
+            if s.actor_head is None
+            else CustomHead(s.actor_head, features, outputs, "actor_head")
+        )
+        self.critics = (
+            EnsembleMLP(s.critics, features + self.actions, s.hidden, 1, layer_norm=s.layer_norm, norm_first=True)
+            if s.critic_head is None
+            else CustomEnsemble(s.critic_head, s.critics, features + self.actions, 1, "critic_head")
+        )
+        self.register_buffer("has_learned", torch.tensor(False))
+
+    def initial_carry(self, n: int) -> Tree:
+        return empty_stacks(self.example, n, self.frame_stack, self.has_learned.device)
+
+    def act(
+        self,
+        obs: Tree,
+        carry: Tree,
+        first: Tensor,
+        generator: torch.Generator,
+        explore: bool,
+        legal: Tensor | None = None,
+    ) -> Decision:
+        carry = push_frame(carry, obs, first)
+        features = self.encoder(self.inputs(obs if carry is None else carry))
+        if not explore:
+            return Decision(self.distribution.mode(self.actor(features)), carry)
+        action, _ = self.sample(features, generator)
+        random = torch.empty_like(action).uniform_(-1, 1, generator=generator)
+        return Decision(torch.where(self.has_learned, action, random), carry)
+
+    def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
+        """The lowest critic's value of the greedy action. It includes the entropy's bonus for the later steps."""
+        features = self.encoder(self.inputs(obs if carry is None else push_frame(carry, obs, first)))
+        return q_values(self.critics, features, self.distribution.mode(self.actor(features))).amin(0)
+
+    def inputs(self, obs: Tree) -> Tree:
+        """What the encoder reads, from observations or from stacks of them."""
+        return self.normalizer(obs) if self.frame_stack == 1 else join_frames(self.normalizer(obs))
+
+    def sample(self, features: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Actions [rows, actions], through which gradients flow, and their log-densities [rows]."""
+        noise = torch.randn(len(features), self.actions, device=features.device, generator=generator)
+        return self.distribution.sample(self.actor(features), noise)
+
+
+def q_values(critics: nn.Module, features: Tensor, action: Tensor) -> Tensor:
+    """[critics, rows]."""
+    return critics(torch.cat([features, action], 1)).squeeze(2)
+
+
+class SACAgent(Agent):
+    """A subclass may replace either loss, `draw`, `shape_reward`, `add_networks` or `make_optimizer`."""
+
+    controller: SACController
+    off_policy = True
+
+    def __init__(self, settings: SAC, spec: Spec, run: Run) -> None:
+        super().__init__()
+        self.settings = s = settings_for_run(settings, spec, run)
+        self.device, self.controller = run.device, s.controller(spec)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(s.initial_temperature)))
+        self.add_networks(spec)
+        self.to(run.device)
+        controller = self.controller
+        self.target_encoder, self.target_critics = frozen_copy(controller.encoder), frozen_copy(controller.critics)
+        of_actor = {self.log_temperature, *controller.actor.parameters(), *controller.distribution.parameters()}
+        self.actor_optimizer = self.make_optimizer((name, p) for name, p in self.named_parameters() if p in of_actor)
+        self.critic_optimizer = self.make_optimizer((n, p) for n, p in self.named_parameters() if p not in of_actor)
+        self.replay, self.rng = transition_replay(s, spec, run), Rng(derive_seed(run.seed, "noise"), run.device)
+        if (dataset := self.replay.dataset) is not None:
+            share_among(run.ranks, controller)
+            controller.normalizer.update(dataset.fields.tensors["obs"], dataset.lanes.flags != 0)
+
+    def make_optimizer(self, parameters: Parameters) -> Optimizer:
+        """Called once for the actor with the temperature, and once for all else."""
+        return Adam(parameters, self.settings.lr)
+
+    def observe(self, step: Step) -> None:
+        self.replay.observe(step._replace(reward=self.shape_reward(step)))
+        self.controller.normalizer.update(step.obs, step.valid)
+
+    def interrupt(self) -> None:
+        self.replay.interrupt()
+
+    def anneal(self, clock: Clock) -> None:
+        s = self.settings
+        decayed = linear(s.lr, 0, clock.total / 4, max(0, clock.previous - clock.total * 3 / 4))
+        for optimizer in (self.actor_optimizer, self.critic_optimizer):
+            optimizer.lr.fill_(decayed if s.lr_decay else s.lr)
+        if s.prioritized:
+            self.replay.current_beta.fill_(linear(s.beta_start, 1, clock.total, clock.steps))
+
+    def due(self, clock: Clock) -> Iterator[Work]:
+        s = self.settings
+        for number in updates_due(clock, s.learning_starts, s.updates_per_step):
+            yield from self.replay.before_update(s.batch_size)
+            yield self.update if number % s.actor_interval == 0 else self.update_critics
+
+    def update(self) -> Metrics:
+        features, metrics = self._train_critics(self.draw())
+        action, log_prob = self.controller.sample(features, self.rng.generator)
+        actor_loss, entropy = self.actor_loss(features, action, log_prob).mean(), -log_prob.detach().mean()
+        wanted_entropy = self.settings.target_entropy * action.shape[1]
+        self.actor_optimizer.minimize(actor_loss + self.log_temperature * (entropy - wanted_entropy))
+        self.controller.has_learned.fill_(True)
+        return metrics | {"actor_loss": actor_loss.detach(), "entropy": entropy}
+
+    def update_critics(self) -> Metrics:
+        return self._train_critics(self.draw())[1]
+
+    def draw(self) -> Transitions:
+        """A batch whose observations are as the encoder reads them."""
+        batch, pixels = self.replay.draw(self.settings.batch_size), self.settings.image_shift
+        obs, next_obs = (
+            shift_images(self.controller.inputs(x), pixels, self.rng.generator) for x in (batch.obs, batch.next_obs)
+        )
+        return batch._replace(obs=obs, next_obs=next_obs)
+
+    @torch.no_grad()
+    def q_target(self, batch: Transitions) -> Tensor:
+        """The soft Bellman target, [rows] (Haarnoja et al., 2018, equations 3 and 6)."""
+        controller, generator = self.controller, self.rng.generator
+        with eval_mode(controller):
+            action, log_prob = controller.sample(controller.encoder(batch.next_obs), generator)
+        q = q_values(self.target_critics, self.target_encoder(batch.next_obs), action)
+        if len(q) > 2:  # the lowest of many would be far too low (Chen et al., 2021)
+            q = q[torch.rand(len(q), device=q.device, generator=generator).argsort()[:2]]
+        return td_target(batch.reward, batch.discount, q.amin(0) - self.log_temperature.exp() * log_prob)
+
+    def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """Each row's loss, before the importance weights, from the critics' values [critics, rows]."""
+        return td_loss(q, target).mean(0)
+
+    def actor_loss(self, features: Tensor, action: Tensor, log_prob: Tensor) -> Tensor:
+        """Each row's loss (Haarnoja et al., 2018, equation 9), for the actions that the actor has just drawn."""
+        with eval_mode(self.controller.critics):
+            q = q_values(self.controller.critics, features, action)
+        return self.log_temperature.detach().exp() * log_prob - (q.mean(0) if len(q) > 2 else q.amin(0))
+
+    def report(self, metrics: dict[str, float]) -> dict[str, float]:
+        return {"temperature": math.exp(self.log_temperature.item()), "lr": float(self.critic_optimizer.lr)}
+
+    def _train_critics(self, batch: Transitions) -> tuple[Tensor, Metrics]:
+        """Also gives the batch's features, which the actor reads but does not train."""
+        controller, tau, target = self.controller, self.settings.target_tau, self.q_target(batch)
+        features = controller.encoder(batch.obs)
+        q = q_values(controller.critics, features, batch.action)
+        loss = self.critic_loss(q, target).dot(batch.weights) / len(target)
+        self.critic_optimizer.minimize(loss)
+        if self.settings.prioritized:
+            self.replay.write_back(batch.indices, (q.detach() - target).abs().mean(0))
+        polyak_update(self.target_critics, controller.critics, tau)
+        polyak_update(self.target_encoder, controller.encoder, tau)
+        return features.detach(), {"critic_loss": loss.detach(), "q_mean": q.detach().mean()}

@@ -1,0 +1,93 @@
+"""The reward and the ending of a goal-conditioned environment, as Gymnasium-Robotics' `GoalEnv` defines them."""
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotloop.contract import GoalFunction, GoalTask
+from hotloop.envs.base import TensorEnv
+from hotloop.envs.host import HostEnv
+from hotloop.errors import EnvError
+from hotloop.spaces import ImageLayout, ObservationCodec
+from hotloop.trees import Tree, tree_map
+
+_ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
+_STEPS, _ROWS = 20, 32  # that are played, and kept of each step
+
+
+def goal_task_of(env: TensorEnv, seed: int, image_layout: ImageLayout) -> GoalTask:
+    """This plays a few random steps, so reset the environment afterwards."""
+    achieved, desired, reward, terminated = _play(env, seed, image_layout)
+    functions: list[GoalFunction | None] = []
+    for name in ("compute_reward", "compute_terminated"):
+        if isinstance(env, HostEnv):
+            method = env.simulator_method(name)
+            space: Any = env.observation_space
+            functions.append(method and _OnHost(method, name, space[_DESIRED].dtype, achieved, desired))
+        else:
+            functions.append(_without_info(getattr(env, name, None)))
+    return GoalTask(functions[0], functions[1], isinstance(env, HostEnv), achieved, desired, reward, terminated)
+
+
+def _without_info(method: Callable[..., Tensor] | None) -> GoalFunction | None:
+    return method and (lambda achieved, desired: method(achieved, desired, {}))
+
+
+@torch.no_grad()
+def _play(env: TensorEnv, seed: int, image_layout: ImageLayout) -> tuple[Tensor, ...]:
+    encode = ObservationCodec(env.observation_space, env.device, image_layout).encode
+    actions = copy.deepcopy(env.action_space)
+    actions.seed(seed)
+    (obs, legal), steps = env.reset(seed), []
+    for _ in range(_STEPS):
+        desired = encode(obs)[_DESIRED].clone()
+        outcome = env.step(_random_actions(actions, legal, env))
+        row = encode(outcome.next_obs)[_ACHIEVED], desired, outcome.reward, outcome.terminated
+        steps.append([x[outcome.valid][:_ROWS] for x in row])
+        obs, legal = outcome.obs, outcome.legal
+    return tuple(map(torch.cat, zip(*steps, strict=True)))
+
+
+def _random_actions(space: Any, legal: Tensor | None, env: TensorEnv) -> Tree:
+    masks: Any = [None] * env.num_envs if legal is None else legal.cpu().numpy().astype(np.int8)
+    rows = (space.sample(mask) for mask in masks)
+    return tree_map(lambda *parts: torch.from_numpy(np.stack(parts)).to(env.device), *rows)
+
+
+class _OnHost:
+    """A simulator's own function, called with the whole batch where that gives what it gives row by row.
+
+    Some take one norm over all that they are given, and so answer a batch with a single value.
+    """
+
+    def __init__(self, method: Callable[..., Any], name: str, dtype: Any, achieved: Tensor, desired: Tensor) -> None:
+        self.method, self.dtype, self.takes_batches = method, dtype, False
+        # With goals that have been reached too, so that the two ways have something to disagree on.
+        goals = self._arrays(torch.cat([achieved, desired]), torch.cat([desired, desired]))
+        try:
+            by_row = self._row_by_row(*goals)
+        except Exception as error:  # it is the user's code
+            raise EnvError(
+                f"The environment's {name}(achieved_goal, desired_goal, {{}}) failed with {error!r}. For hindsight it "
+                "must work from the two goals alone. Otherwise give a function of your own to hl.Hindsight."
+            ) from error
+        with suppress(Exception):
+            together = np.asarray(method(*goals, {}))
+            self.takes_batches = together.shape == by_row.shape and np.allclose(together, by_row)
+
+    def __call__(self, achieved: Tensor, desired: Tensor) -> Tensor:
+        goals = self._arrays(achieved, desired)
+        results = self.method(*goals, {}) if self.takes_batches else self._row_by_row(*goals)
+        return torch.from_numpy(np.array(results, dtype=np.float32)).to(achieved.device)
+
+    def _arrays(self, *goals: Tensor) -> list[np.ndarray]:
+        return [goal.cpu().numpy().astype(self.dtype) for goal in goals]
+
+    def _row_by_row(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        results = [self.method(*pair, {}) for pair in zip(achieved, desired, strict=True)]
+        return np.array(results, dtype=np.float32).reshape(len(achieved))

@@ -1,0 +1,220 @@
+"""Fusing a whole step, backward pass included, with Inductor.
+
+Like a CUDA graph, the result repeats one recorded call on the same memory. So whatever can be captured can
+be compiled, from the same source, and there are no guards to evaluate on each call.
+"""
+
+import importlib.util
+import operator
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.exc import InvalidCxxCompiler
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hotloop.errors import CompileError
+from hotloop.graphs import heartbeat
+from hotloop.graphs.cuda import NO_TRITON_ON_WINDOWS
+from hotloop.graphs.guard import active_guard, opaque
+from hotloop.graphs.private import aten
+from hotloop.graphs.shortcuts import takes_shortcuts
+from hotloop.graphs.tape import Operation, Tracer, refill, storage, storages, stretches
+from hotloop.trees import Tree, tree_map
+
+_WORTH_FUSING = 4  # operations
+_SMALL_PRODUCT = 2**15  # multiplications
+_INDUCTOR = {"size_asserts": False, "alignment_asserts": False, "cpp.use_decompose_tanh": True}
+
+
+def require_compiler(device: torch.device) -> None:
+    if device.type == "cuda" and importlib.util.find_spec("triton") is None:
+        remedy = NO_TRITON_ON_WINDOWS if sys.platform == "win32" else "Install the triton that your torch asks for."
+        raise CompileError(f"compile=True needs Triton on CUDA. {remedy} Or train with compile=False.")
+    try:
+        if device.type == "cpu":
+            get_cpp_compiler()
+    except InvalidCxxCompiler:
+        raise CompileError(
+            "compile=True needs a C++ compiler, and none works here. Install g++ or clang++, or name one in the "
+            "CXX environment variable, or train with compile=False."
+        ) from None
+
+
+class Compiled:
+    """The first call runs as it is, the second is recorded and compiled, and later ones run the result.
+
+    Each overwrites the results of the last. With `fixed_inputs` the caller passes the same tensors every time.
+    Every call runs inside `flags()`, since the recorded operations read torch's flags, such as TF32, when they
+    launch. The compiler runs outside it, since it fails on a TF32 flag that was set in the newer way.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Tree],
+        fixed_inputs: bool = False,
+        flags: Callable[[], AbstractContextManager[None]] = nullcontext,
+        deterministic: bool = False,
+    ) -> None:
+        self.fn, self.fixed_inputs, self.flags = fn, fixed_inputs, flags
+        self.options = _INDUCTOR | {"deterministic": deterministic}
+        self.__qualname__ = getattr(fn, "__qualname__", repr(fn))
+        self._next: Callable[..., Tree] = self._first
+        self._tracer = _FusingTracer(self.__qualname__, detect_waits=True)
+
+    def __call__(self, *args: Tree) -> Tree:
+        outputs = self._next(*args)
+        if (guard := active_guard()) is not None:
+            guard.include(self._tracer)  # a graph must know the device and the generators, and cannot see in
+        return outputs
+
+    def _first(self, *args: Tree) -> Tree:
+        with self.flags():
+            outputs = self.fn(*args)
+        self._next = opaque(self._compile)
+        return outputs
+
+    def _compile(self, *args: Tree) -> Tree:
+        inputs = args if self.fixed_inputs else tree_map(torch.clone, args)
+        # Attention's fused kernels keep their seeds on the CPU until they are captured, which a tape cannot follow.
+        with self.flags(), sdpa_kernel(SDPBackend.MATH), torch._C._EnableTorchFunction(), self._tracer.watching():
+            outputs = self.fn(*inputs)
+        tape, self._tracer.tape = self._tracer.tape, []  # the tape keeps every intermediate tensor alive
+        with heartbeat.resting():
+            program = self._program(tape, storages(outputs))
+        copies_inputs, flags = bool(args) and not self.fixed_inputs, self.flags
+
+        def launch(*args: Tree) -> Tree:
+            with torch._C._InferenceMode(True), flags():
+                if copies_inputs:
+                    tree_map(refill, inputs, args)
+                for part in program:
+                    part()
+            return outputs
+
+        self._next = opaque(launch)
+        return outputs
+
+    def _program(self, tape: list[Operation], needed_later: set[int]) -> list[Callable[[], object]]:
+        program: list[Callable[[], object]] = []
+        for stretch in reversed(stretches(tape)):
+            needed_later |= storages([operation[1:] for operation in stretch.after])
+            work = [operation for operation in stretch.fused if not operation.is_view]
+            if len(work) < _WORTH_FUSING:
+                middle = [operation.repeater() for operation in work]
+            else:
+                middle = [self._fuse(*_as_graph(stretch.fused, needed_later))]
+            program[:0] = [*(x.repeater() for x in stretch.before), *middle, *(x.repeater() for x in stretch.after)]
+            needed_later |= storages([operation[1:] for operation in stretch.before + work])
+        return program
+
+    def _fuse(self, graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[[], Any]:
+        """Torch wraps Inductor's function to sort out aliases on every call. Ours never change, so the first
+        call notes what reaches the function, and later ones go straight there.
+        """
+        direct: list[Callable[[], Any]] = []
+
+        def compile_inner(*args: Any, **kwargs: Any) -> Any:
+            inner: Any = compile_fx_inner(*args, **kwargs)
+            function = inner.current_callable
+
+            def noting(tensors: list[Tensor]) -> Any:
+                noted = list(tensors)
+                if not (results := function(tensors)):  # otherwise the wrapper has results to write back
+                    direct.append(lambda: function(noted.copy()))
+                return results
+
+            inner.current_callable = noting
+            return inner
+
+        try:
+            with (
+                torch.no_grad(),
+                torch._functorch.config.patch(enable_autograd_cache=False),
+                warnings.catch_warnings(),
+            ):
+                warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # `precision` decides that
+                wrapped: Any = compile_fx(graph, inputs, compile_inner, self.options)
+        except Exception as error:  # the compiler has error types without number
+            raise CompileError(
+                f"{self.__qualname__} cannot be compiled. Use compile=False. The cause: {error}"
+            ) from error
+        return lambda: direct[0]() if direct else wrapped(*inputs)
+
+
+class _FusingTracer(Tracer):
+    fuses, way_out = True, "capture=False and compile=False"
+
+
+def _as_graph(operations: list[Operation], needed_later: set[int]) -> tuple[fx.GraphModule, list[Tensor]]:
+    """A function of the memory that existed before. It returns nothing: results go into their pinned tensors."""
+    graph, inputs = fx.Graph(), list[Tensor]()
+    nodes: dict[Any, fx.Node] = {}
+    made: dict[int, tuple[Tensor, fx.Node]] = {}  # by storage
+
+    def placeholder(tensor: Tensor) -> fx.Node:
+        inputs.insert(0, _plain_alias(tensor))
+        with graph.inserting_before(None):
+            return graph.placeholder(f"x{len(inputs)}")
+
+    def node_of(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if _identity(leaf) not in nodes:
+            if storage(leaf) in made:  # a view that was taken outside torch's dispatcher
+                layout = leaf.shape, leaf.stride(), leaf.storage_offset()
+                return graph.call_function(aten.as_strided.default, (made[storage(leaf)][1], *layout))
+            nodes[_identity(leaf)] = placeholder(leaf)
+        return nodes[_identity(leaf)]
+
+    for operation in operations:
+        function, args, kwargs, result = operation
+        if operation.is_view and storage(args[0]) not in made:
+            continue  # it is pinned like its base, and becomes an input if it is used
+        if torch.Tag.inplace_view in function.tags:
+            function = getattr(getattr(aten, function.overloadpacket.__name__[:-1]), function._overloadname)
+        if _is_small_product(operation):
+            function = _product_as_a_sum
+        given = storages((args, kwargs))
+        node = graph.call_function(function, *tree_map(node_of, (args, kwargs)))
+        for i, leaf in enumerate([result] if isinstance(result, Tensor) else result or ()):
+            if isinstance(leaf, Tensor) and (operation.is_view or _identity(leaf) not in nodes):
+                part = node if leaf is result else graph.call_function(operator.getitem, (node, i))
+                nodes[_identity(leaf)] = part
+                if storage(leaf) not in given and leaf.numel():
+                    made[storage(leaf)] = leaf, part
+    for address, (tensor, node) in made.items():
+        if address in needed_later:
+            graph.call_function(aten.copy_.default, (placeholder(tensor), node))
+    graph.output(())
+    return fx.GraphModule(torch.nn.Module(), graph), inputs
+
+
+def _is_small_product(operation: Operation) -> bool:
+    """On a CPU, the call into BLAS then takes longer than the arithmetic, and splits the fused kernel in two."""
+    function, args, kwargs, result = operation
+    if function not in (aten.mm.default, aten.addmm.default) or kwargs:
+        return False
+    is_small = result.dtype == torch.float32 and result.numel() * len(args[-1]) <= _SMALL_PRODUCT
+    return is_small and takes_shortcuts(result.device)
+
+
+def _product_as_a_sum(*operands: Tensor) -> Tensor:
+    *bias, left, right = operands
+    return sum(bias, (left[:, :, None] * right).sum(1))
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    return storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _plain_alias(tensor: Tensor) -> Tensor:
+    """The same memory, without the marks that autograd and inference mode leave."""
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

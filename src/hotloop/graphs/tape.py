@@ -1,0 +1,128 @@
+"""One real call of a function, as the operations that it ran, sorted into stretches that can be fused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotloop.graphs.guard import Guard
+from hotloop.graphs.private import FUSED_OPTIMIZER_STEPS, aten, is_torch_operation
+from hotloop.trees import Tree, tree_leaves, tree_map
+
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_FILLS = {aten.rand: Tensor.uniform_, aten.randn: Tensor.normal_}  # the same draws, without a copy
+_NEVER_FUSED = {
+    *FUSED_OPTIMIZER_STEPS,  # one kernel already
+    *(aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward),  # these read whether gradients are on
+    *(aten._thnn_fused_gru_cell, aten._thnn_fused_gru_cell_backward),  # the compiler cannot infer their shapes
+    *(aten._thnn_fused_lstm_cell, aten._thnn_fused_lstm_cell_backward_impl),
+}
+
+
+class Operation(NamedTuple):
+    """Its tensors are pinned to the memory that the call used."""
+
+    function: Any
+    args: Tree
+    kwargs: dict[str, Any]
+    result: Tree
+
+    @property
+    def is_view(self) -> bool:
+        """A view only renames memory, and launches nothing."""
+        return getattr(self.function, "is_view", False) or torch.Tag.inplace_view in getattr(self.function, "tags", ())
+
+    @property
+    def is_fusable(self) -> bool:
+        """Kernels are fused already, and draws must come from the very generator that is saved."""
+        function = self.function
+        if not is_torch_operation(function) or function.overloadpacket in _NEVER_FUSED:
+            return False
+        if isinstance(self.result, tuple) and any(isinstance(part, list) for part in self.result):
+            return False  # as from cuDNN's recurrent backward pass; the compiler is given only flat results
+        return torch.Tag.nondeterministic_seeded not in function.tags
+
+    def memory(self) -> set[int]:
+        return storages(self[1:])
+
+    def repeater(self) -> Callable[[], object]:
+        """A function that does it again, into the same memory."""
+        function, args, kwargs, result = self
+        if fill := _FILLS.get(getattr(function, "overloadpacket", None)):
+            return partial(fill, result, generator=kwargs.get("generator"))
+        call: Callable[[], Tree] = partial(function, *args, **kwargs)
+        if function is aten.mkldnn_rnn_layer.default and result[-1] is not None:
+            call = torch.inference_mode(False)(call)  # which turns gradients on
+        if storages(result) <= storages((args, kwargs)):
+            return call
+        return lambda: tree_map(refill, result, call())
+
+
+class Tracer(Guard):
+    def __init__(self, name: str, *, detect_waits: bool = False) -> None:
+        super().__init__(name, detect_waits=detect_waits)
+        self.tape: list[Operation] = []
+        self._within_kernel = False
+
+    def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._within_kernel:
+            return operation(*args, **kwargs)
+        inputs, self._within_kernel = _pinned((args, kwargs)), True
+        try:
+            result = super().run(operation, args, kwargs)
+        finally:
+            self._within_kernel = False
+        if getattr(operation, "overloadpacket", None) not in _ALLOCATIONS:
+            self.tape.append(Operation(operation, *inputs, _pinned(result)))  # type: ignore[call-arg]
+        return result
+
+
+@dataclass
+class Stretch:
+    """Operations to fuse, between kernels that run as they are."""
+
+    before: list[Operation] = field(default_factory=list)
+    fused: list[Operation] = field(default_factory=list)
+    after: list[Operation] = field(default_factory=list)
+
+
+def stretches(tape: list[Operation]) -> list[Stretch]:
+    """A kernel moves past operations that share no memory with it, so that few stretches are needed."""
+    found, in_fused, in_after = [Stretch()], set[int](), set[int]()
+    for operation in tape:
+        last, memory = found[-1], operation.memory()
+        if operation.is_view:
+            last.fused.append(operation)
+        elif operation.is_fusable:
+            if memory & in_after:
+                found.append(last := Stretch())
+                in_fused, in_after = set(), set()
+            last.fused.append(operation)
+            in_fused |= memory
+        elif last.after or memory & in_fused:
+            last.after.append(operation)
+            in_after |= memory
+        else:
+            last.before.append(operation)
+    return found
+
+
+def storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def storages(tree: Tree) -> set[int]:
+    return {storage(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)}
+
+
+def refill(pinned: Any, fresh: Any) -> None:
+    if isinstance(pinned, Tensor) and pinned.data_ptr() != fresh.data_ptr():
+        pinned.copy_(fresh)
+
+
+def _pinned(tree: Tree) -> Tree:
+    """Aliases keep pointing at today's memory, as a graph does, even if a tensor is later rebound."""
+    return tree_map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, tree)

@@ -1,0 +1,1 @@
+"""What is saved: the archive and its migrations, and the folder of a run."""

@@ -1,0 +1,164 @@
+"""The maths that agents share, as functions of tensors that keep no state.
+
+Each checks the shapes that it is given, since a silent broadcast would give a plausible but wrong loss.
+A loss is returned for each row, so that the caller can weight it.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hotloop.errors import FieldError
+
+__all__ = [
+    "clipped_surrogate",
+    "generalized_advantages",
+    "project_distribution",
+    "quantile_loss",
+    "squashed_gaussian_log_prob",
+    "td_loss",
+    "td_target",
+]
+
+
+def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
+    """The temporal-difference target, `reward + discount * next_value` (Sutton, 1988).
+
+    Args:
+        reward: [rows], already summed over the n steps.
+        discount: [rows]. Where it is 0, `next_value` is not read, so a terminal observation may hold anything.
+        next_value: [rows], or [rows, samples] for a distribution of returns.
+    """
+    _require_shapes("td_target", 1, reward=reward, discount=discount)
+    if next_value.dim() not in (1, 2) or next_value.shape[0] != reward.shape[0]:
+        raise _misshapen("td_target", "next_value", next_value, f"[{reward.shape[0]}] or [{reward.shape[0]}, samples]")
+    if next_value.dim() == 2:
+        reward, discount = reward[:, None], discount[:, None]
+    return torch.where(discount > 0, torch.addcmul(reward, discount, next_value), reward)
+
+
+def td_loss(predicted: Tensor, target: Tensor, huber_delta: float | None = None) -> Tensor:
+    """The squared error, or Huber's loss as in DQN (Mnih et al., 2015).
+
+    Args:
+        predicted: [rows], or [members, rows] for an ensemble. The result has the same shape.
+        target: [rows].
+        huber_delta: Where the loss turns from squared to linear. None keeps it squared.
+    """
+    _require_shapes("td_loss", 1, target=target)
+    if predicted.dim() not in (1, 2) or predicted.shape[-1] != target.shape[0]:
+        raise _misshapen("td_loss", "predicted", predicted, f"[{target.shape[0]}] or [members, {target.shape[0]}]")
+    return _penalty(predicted - target, huber_delta)
+
+
+def quantile_loss(predicted: Tensor, target: Tensor, huber_delta: float = 1.0) -> Tensor:
+    """Each row's quantile regression loss (Dabney et al., 2018, equations 9 and 10), divided by `huber_delta`.
+
+    Args:
+        predicted: [rows, quantiles], at the middles of equal steps of probability.
+        target: [rows, samples] of the return.
+        huber_delta: Where the loss turns from squared to linear.
+    """
+    _require_shapes("quantile_loss", 2, predicted=predicted)
+    rows, count = predicted.shape
+    if target.dim() != 2 or target.shape[0] != rows:
+        raise _misshapen("quantile_loss", "target", target, f"[{rows}, samples]")
+    levels = (torch.arange(count, device=predicted.device)[:, None] + 0.5) / count
+    errors = target[:, None, :] - predicted[:, :, None]
+    slopes = torch.where(errors < 0, 1 - levels, levels)
+    return (slopes * _penalty(errors, huber_delta)).mean((1, 2)) * (count / huber_delta)
+
+
+def project_distribution(values: Tensor, masses: Tensor, low: float, high: float) -> Tensor:
+    """Share each mass out between the two atoms nearest to its value (Bellemare et al., 2017, equation 7).
+
+    Args:
+        values: [rows, atoms]. One that lies outside the support goes to its end.
+        masses: [rows, atoms].
+        low: The first of the evenly spaced atoms.
+        high: The last. The result, [rows, atoms], holds the mass of each.
+    """
+    _require_shapes("project_distribution", 2, values=values, masses=masses)
+    last = values.shape[1] - 1
+    position = ((values - low) * (last / (high - low))).clamp(0, last)
+    # A NaN must not become an index, which would end a CUDA context. It still reaches the result by its share.
+    below = position.nan_to_num(0).floor().clamp(max=last - 1)
+    share_above = position - below
+    index = below.long()
+    projected = torch.zeros_like(masses).scatter_add(1, index, masses * (1 - share_above))
+    return projected.scatter_add(1, index + 1, masses * share_above)
+
+
+def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """PPO's objective for each row, to be maximised (Schulman et al., 2017, equation 7).
+
+    Args:
+        ratio: [rows]: the action's probability now, over its probability when it was taken.
+        advantage: [rows].
+        clip: How far from 1 the ratio is rewarded for moving.
+    """
+    _require_shapes("clipped_surrogate", 1, ratio=ratio, advantage=advantage)
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def generalized_advantages(
+    reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, ended: Tensor, *, gamma: float, lam: float
+) -> Tensor:
+    """Generalised advantage estimation (Schulman et al., 2016, equation 16). Every tensor is [time, ...].
+
+    Args:
+        reward: Of each step.
+        value: Of each step's observation.
+        next_value: Of its true successor, also at a time limit.
+        terminated: bool: where nothing is bootstrapped.
+        ended: bool: where the episode ends, by a termination or by a time limit.
+        gamma: The discount per step.
+        lam: How far the estimate looks ahead: 0 is one step, and 1 is to the end.
+    """
+    steps = {"reward": reward, "value": value, "next_value": next_value, "terminated": terminated, "ended": ended}
+    _require_shapes("generalized_advantages", max(1, reward.dim()), **steps)
+    advantage = reward + gamma * torch.where(terminated, 0, next_value) - value
+    carried = torch.where(ended, 0, gamma * lam).to(advantage.dtype)
+    # Each round doubles the number of steps summed, so 128 steps take 7 rounds instead of 128.
+    shift = 1
+    while shift < reward.shape[0]:
+        advantage[:-shift] += torch.where(carried[:-shift] > 0, carried[:-shift] * advantage[shift:], 0)
+        carried[:-shift] = carried[:-shift] * carried[shift:]
+        shift *= 2
+    return advantage
+
+
+def squashed_gaussian_log_prob(draw: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+    """Each row's log-density of the action `tanh(draw)` (Haarnoja et al., 2018, appendix C).
+
+    Args:
+        draw: [rows, actions]: `mean + noise * exp(log_std)`.
+        noise: [rows, actions], standard normal.
+        log_std: [rows, actions].
+    """
+    _require_shapes("squashed_gaussian_log_prob", 2, draw=draw, noise=noise, log_std=log_std)
+    gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(math.tau)
+    log_slope = 2 * (math.log(2) - draw - functional.softplus(-2 * draw))  # log(1 - tanh²), which would round to log 0
+    return (gaussian - log_slope).sum(1)
+
+
+def _penalty(errors: Tensor, huber_delta: float | None) -> Tensor:
+    if huber_delta is None:
+        return errors * errors
+    return functional.huber_loss(errors, torch.zeros_like(errors), reduction="none", delta=huber_delta)
+
+
+def _require_shapes(function: str, rank: int, **tensors: Tensor) -> None:
+    """All have the first one's shape, which has `rank` axes."""
+    first_name, first = next(iter(tensors.items()))
+    if first.dim() != rank:
+        raise _misshapen(function, first_name, first, "one axis" if rank == 1 else f"{rank} axes")
+    for name, tensor in tensors.items():
+        if tensor.shape != first.shape:
+            raise _misshapen(function, name, tensor, f"{list(first.shape)}, as {first_name} has")
+
+
+def _misshapen(function: str, name: str, tensor: Tensor, wanted: str) -> FieldError:
+    return FieldError(f"In {function}, {name} has shape {list(tensor.shape)}, but needs {wanted}. Reshape it.")

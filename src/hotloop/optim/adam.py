@@ -1,0 +1,226 @@
+"""Optimisers that can be captured. The parameters become views of one flat tensor, which few kernels then update."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from hotloop.errors import DeviceError, NonFiniteError, SettingError
+from hotloop.graphs.faults import Fault
+from hotloop.graphs.state import DeviceModule
+from hotloop.kernels.adam import ALIGNMENT, adam_step, gradient_norm, split_for_adam
+from hotloop.settings import given, require_number, require_positive, unknown_name
+from hotloop.system.ranks import SharedByRanks
+
+# Parameters, (name, parameter) pairs, or groups of either: {"params": ..., "lr": ..., "weight_decay": ...}.
+Parameters: TypeAlias = Iterable[nn.Parameter | tuple[str, nn.Parameter] | Mapping[str, Any]]
+
+
+class Group(NamedTuple):
+    """One group's part of each flat tensor."""
+
+    weights: Tensor
+    gradient: Tensor
+    mean: Tensor
+    square: Tensor
+    rate_ratio: float  # to the optimiser's `lr`
+    weight_decay: float
+
+
+class Optimizer(DeviceModule, SharedByRanks):
+    """All of an optimiser but its rule: clipping, skipping, saving, and averaging gradients over a trainer's ranks.
+
+    Move the network to its device first. A subclass defines `rule`.
+
+    Args:
+        parameters: As for torch's optimisers. A group may have its own `lr` and `weight_decay`.
+        lr: The rate. It is kept in a tensor, so `optimizer.lr.fill_(x)` also reaches a captured step. A group's
+            rate keeps its ratio to this one.
+        weight_decay: Each step first shrinks the weights by this times the rate (Loshchilov and Hutter, 2019).
+        max_grad_norm: The limit on the norm of the whole gradient.
+    """
+
+    lr: Tensor
+    steps: Tensor
+    mean: Tensor
+    square: Tensor
+
+    def __init__(
+        self, parameters: Parameters, lr: float = 1e-3, *, weight_decay: float = 0.0, max_grad_norm: float | None = None
+    ) -> None:
+        super().__init__()
+        require_number(0, lr=lr, weight_decay=weight_decay)
+        require_positive(**given(max_grad_norm=max_grad_norm))
+        self.max_grad_norm = max_grad_norm
+        groups, names = _parameter_groups(parameters, lr, weight_decay)
+        self.trained = [parameter for group in groups for parameter in group["params"]]
+        if not self.trained:
+            raise SettingError("The optimiser was given no parameter that requires a gradient.")
+        if {(p.dtype, p.device) for p in self.trained} != {(torch.float32, self.trained[0].device)}:
+            raise SettingError("The optimiser needs float32 parameters that are all on one device.")
+
+        self._channels_last = [_is_channels_last(parameter) for parameter in self.trained]
+        self._weights = self._flatten(parameter.detach() for parameter in self.trained)
+        for parameter, view in zip(self.trained, self._views(self._weights), strict=True):
+            parameter.data = view
+        self._gradient = torch.zeros_like(self._weights)
+        self.register_buffer("mean", torch.zeros_like(self._weights), persistent=False)
+        self.register_buffer("square", torch.zeros_like(self._weights), persistent=False)
+        self.register_buffer("steps", self._weights.new_zeros(()))
+        self.register_buffer("lr", self._weights.new_full((), lr))
+        self.skipped = Fault(
+            NonFiniteError,
+            "{count} update(s) had a NaN or infinite gradient and were skipped, so the weights are intact. "
+            "Look for NaN observations or huge rewards, or lower lr.",
+            self._weights.device,
+        )
+        sizes = [sum(parameter.numel() for parameter in group["params"]) for group in groups]
+        parts = zip(*(x.split(sizes) for x in (self._weights, self._gradient, self.mean, self.square)), strict=True)
+        self.groups = [
+            Group(*part, group["lr"] / lr if lr else 1.0, group["weight_decay"])  # type: ignore[call-arg]
+            for part, group in zip(parts, groups, strict=True)
+        ]
+        self._names: list[str] = []
+        self.name_parameters(names)
+
+    def rule(self, gradient: Tensor, mean: Tensor, square: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The direction to move against, and the next `mean` and `square`. All are flat, and those two start at 0."""
+        raise NotImplementedError
+
+    def minimize(self, loss: Tensor) -> Tensor:
+        """Take one step down the scalar `loss`, leaving `.grad` alone. Returns the gradient's norm before clipping."""
+        return self._descend(torch.autograd.grad(loss, self.trained, materialize_grads=True))
+
+    def step(self) -> Tensor:
+        """Take one step with the gradients that `backward()` left. A missing gradient counts as zero."""
+        return self._descend(torch.zeros_like(p) if p.grad is None else p.grad.detach() for p in self.trained)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.trained:
+            parameter.grad = None
+
+    def check(self) -> None:
+        """Raise `NonFiniteError` if a step was skipped since the last check."""
+        self.skipped.check()
+
+    def name_parameters(self, names: Mapping[Any, str]) -> None:
+        """Save each parameter's moments under its name, so that their order does not matter.
+
+        A parameter that has no name is known by its position.
+        """
+        for name in self._names:
+            delattr(self, f"mean/{name}")
+            delattr(self, f"square/{name}")
+        self._names = [names.get(p, str(i)).replace(".", "/") for i, p in enumerate(self.trained)]
+        if len(set(self._names)) < len(self._names):
+            raise SettingError("Two of the optimiser's parameters have the same name. Give each network a prefix.")
+        for moment in ("mean", "square"):
+            for name, view in zip(self._names, self._views(getattr(self, moment)), strict=True):
+                self.register_buffer(f"{moment}/{name}", view)
+
+    def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Format 1 held each moment as one flat tensor, in the order of `trained`."""
+        for moment in (prefix + "mean", prefix + "square"):
+            if moment in state and state[moment].shape == self.mean.shape:
+                views = self._views(state.pop(moment))
+                state |= {f"{moment}/{name}": view for name, view in zip(self._names, views, strict=True)}
+
+    def _descend(self, gradients: Iterable[Tensor]) -> Tensor:
+        if self.trained[0].data_ptr() != self._weights.data_ptr():
+            raise DeviceError(
+                "The parameters were moved, or given to another optimiser, after this one was built. Build it last."
+            )
+        norm = gradient_norm(self.ranks.all_reduce_mean(self._flatten(gradients, out=self._gradient)))
+        is_finite = norm < math.inf  # False for NaN too, in one launch
+        failed = ~is_finite
+        self.steps.add_(is_finite)
+        self.skipped.count.add_(failed)
+        excess = None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp_(min=1.0)
+        for number, group in enumerate(self.groups):
+            self._step_group(number, self.lr if group.rate_ratio == 1 else self.lr * group.rate_ratio, excess, failed)
+        return norm
+
+    def _step_group(self, number: int, lr: Tensor, excess: Tensor | None, failed: Tensor) -> None:
+        """Clipping divides the gradient by `excess`. If `failed`, nothing changes."""
+        group = self.groups[number]
+        gradient = group.gradient if excess is None else group.gradient / excess
+        direction, mean, square = self.rule(gradient, group.mean, group.square)
+        weights = group.weights - lr * (direction + group.weight_decay * group.weights)
+        for kept, new in ((group.weights, weights), (group.mean, mean), (group.square, square)):
+            kept.copy_(torch.where(failed, kept, new))
+
+    def _flatten(self, tensors: Iterable[Tensor], out: Tensor | None = None) -> Tensor:
+        """One tensor per parameter, end to end, each in the order of its parameter's memory."""
+        pairs = zip(self._channels_last, tensors, strict=True)
+        return torch.cat([(x.movedim(1, 3) if moved else x).flatten() for moved, x in pairs], out=out)
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        """The reverse of `_flatten`, without a copy."""
+        parts = flat.split([parameter.numel() for parameter in self.trained])
+        return [
+            part.as_strided(parameter.shape, parameter.stride()) if moved else part.view(parameter.shape)
+            for part, parameter, moved in zip(parts, self.trained, self._channels_last, strict=True)
+        ]
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015), or with `weight_decay`, AdamW. `Optimizer` describes the other arguments.
+
+    A step whose gradient is not finite changes nothing, and `check()` reports it.
+
+    Args:
+        betas: How much of the running mean and of the running square each step keeps.
+        eps: Added to the root of the running square.
+    """
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        require_number(0, 1 - 1e-9, beta1=betas[0], beta2=betas[1])
+        require_positive(eps=eps)
+        super().__init__(parameters, lr, weight_decay=weight_decay, max_grad_norm=max_grad_norm)
+        self.betas, self.eps = betas, eps
+        self._pieces = [[split_for_adam(flat) for flat in group[:4]] for group in self.groups]
+
+    def _step_group(self, number: int, lr: Tensor, excess: Tensor | None, failed: Tensor) -> None:
+        weight_decay = self.groups[number].weight_decay
+        adam_step(self._pieces[number], self.steps, lr, self.betas, self.eps, weight_decay, excess, failed)
+
+
+def _parameter_groups(
+    parameters: Parameters, lr: float, weight_decay: float
+) -> tuple[list[dict[str, Any]], dict[Tensor, str]]:
+    """The groups that have something to train, each with all three keys, and the names that were given."""
+    items: list[Any] = list(parameters)
+    defaults: dict[str, Any] = {"params": (), "lr": lr, "weight_decay": weight_decay}
+    groups, names, seen = [], dict[Tensor, str](), set[Tensor]()
+    for group in items if items and isinstance(items[0], Mapping) else [{"params": items}]:
+        for key in group.keys() - defaults.keys():
+            raise unknown_name(key, defaults, "A group of parameters")
+        group = defaults | dict(group)
+        require_number(0, lr=group["lr"], weight_decay=group["weight_decay"])
+        if group["lr"] and not lr:
+            raise SettingError("A group's rate is kept as a ratio to the optimiser's lr, so that must be above 0.")
+        members = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        names |= {member[1]: member[0] for member in members if isinstance(member, tuple)}
+        unnamed = (member[1] if isinstance(member, tuple) else member for member in members)
+        trained = dict.fromkeys(parameter for parameter in unnamed if parameter.requires_grad)
+        if not seen.isdisjoint(trained):
+            raise SettingError("A parameter is in two of the optimiser's groups. Leave it in one.")
+        seen.update(trained)
+        if trained:  # odd sizes go last, so that the matrices stay aligned for the fast product kernels
+            groups.append(group | {"params": sorted(trained, key=lambda p: p.numel() % ALIGNMENT != 0)})
+    return groups, names
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,145 @@
+"""Measuring a policy over whole episodes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotloop.envs import DeviceTask, EnvLike, TensorEnv, make_env
+from hotloop.envs.host import HostEnv
+from hotloop.envs.make import can_rebuild, is_device_task
+from hotloop.errors import CaptureError, warn
+from hotloop.policies.policy import Policy
+from hotloop.settings import require_count
+from hotloop.trees import Tree, tree_copy, tree_map
+
+MAX_EPISODE_STEPS = 100_000
+_AT_ONCE = 256  # episodes of a task on the device, where they cost hardly more than one
+_STEPS_BETWEEN_LOOKS = 32  # at whether those have all ended, which waits for the device
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One entry per episode, in the environment's own reward units."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    successes: np.ndarray | None  # None unless the environment gives info["success"] or info["is_success"]
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def success_rate(self) -> float | None:
+        return None if self.successes is None else float(self.successes.mean())
+
+    def __str__(self) -> str:
+        success = "" if self.successes is None else f", success {self.success_rate:.0%}"
+        return (
+            f"return {self.mean_return:.1f} +/- {self.returns.std():.1f} over {len(self.returns)} episodes, "
+            f"length {self.lengths.mean():.0f}{success}"
+        )
+
+
+@torch.inference_mode(False)  # an environment that is built here changes its tensors in place
+def evaluate(
+    policy: Policy, env: EnvLike, episodes: int = 10, *, seed: int = 0, max_steps: int = MAX_EPISODE_STEPS
+) -> Evaluation:
+    """Play `episodes` episodes, episode i from `seed + i`. The policy's own memory and generator are untouched.
+
+    An episode that outlasts `max_steps` is cut there, with a warning. An environment object stays open.
+    """
+    require_count(1, episodes=episodes, max_steps=max_steps)
+    require_count(0, seed=seed)
+    policy = policy.with_options()
+    batch = make_env(env, min(episodes, _AT_ONCE) if is_device_task(env) else None, policy.device)
+    try:
+        policy.task.require_same_spaces(batch.observation_space, batch.action_space)
+        rounds = [_play(policy, batch, int(seed) + i, max_steps) for i in range(0, episodes, batch.num_envs)]
+    finally:
+        policy.graphs.clear()
+        if can_rebuild(env):
+            batch.close()
+    returns, lengths, successes, unfinished = (np.concatenate(part)[:episodes] for part in zip(*rounds, strict=True))
+    if unfinished.any():
+        warn(
+            f"{unfinished.sum()} episode(s) had not ended after {max_steps:,} steps, and were cut there. "
+            "Give the environment a time limit, or change max_steps."
+        )
+    return Evaluation(returns, lengths, successes if batch.reports_success else None)
+
+
+class _Scores:
+    """Of the first episode of each environment. Counting later ones too would favour the short."""
+
+    def __init__(self, num_envs: int, device: torch.device | str) -> None:
+        self.returns = torch.zeros(num_envs, dtype=torch.float64, device=device)
+        self.lengths = torch.zeros(num_envs, dtype=torch.int64, device=device)
+        self.successes = torch.zeros(num_envs, dtype=torch.bool, device=device)
+        self.playing = torch.ones(num_envs, dtype=torch.bool, device=device)
+
+    def add(self, reward: Tensor, terminated: Tensor, truncated: Tensor, success: Tensor | None) -> None:
+        self.returns.add_(torch.where(self.playing, reward, 0))
+        self.lengths.add_(self.playing)
+        ended = self.playing & (terminated | truncated)
+        if success is not None:
+            self.successes.logical_or_(ended & success)
+        self.playing.logical_xor_(ended)
+
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return tuple(x.cpu().numpy() for x in (self.returns, self.lengths, self.successes, self.playing))
+
+
+@torch.no_grad()
+def _play(policy: Policy, env: TensorEnv, seed: int, max_steps: int) -> tuple[np.ndarray, ...]:
+    if not env.capturable:
+        return _play_step_by_step(policy, env, seed, max_steps).arrays()
+    try:
+        return _play_on_device(policy, env, seed, max_steps).arrays()
+    except CaptureError as error:
+        policy.graphs.give_up(error)
+        return _play_on_device(policy, env, seed, max_steps).arrays()
+
+
+def _play_step_by_step(policy: Policy, env: TensorEnv, seed: int, max_steps: int) -> _Scores:
+    """A simulator on the host has its results there already, so reading them does not wait for the device."""
+    scores = _Scores(env.num_envs, "cpu" if isinstance(env, HostEnv) else env.device)
+    obs, legal = env.reset(seed)
+    policy.reset()
+    for _ in range(max_steps):
+        outcome = env.step(policy.decide(obs, legal))
+        obs, legal = outcome.obs, outcome.legal
+        results = env.host if isinstance(env, HostEnv) else outcome
+        scores.add(*tree_map(torch.as_tensor, (results.reward, results.terminated, results.truncated, results.success)))
+        if not scores.playing.any():
+            break
+    return scores
+
+
+def _play_on_device(policy: Policy, env: TensorEnv, seed: int, max_steps: int) -> _Scores:
+    """Acting, stepping and scoring are one graph. The episodes begin together, so the host knows when to plan."""
+    scores, controller = _Scores(env.num_envs, env.device), policy.controller
+    obs, legal = tree_map(torch.clone, env.reset(seed))
+    carry, first = controller.initial_carry(env.num_envs), torch.ones_like(scores.playing)
+
+    def finish_step(action: Tree, next_carry: Tree) -> None:
+        outcome = env.step(action)
+        scores.add(outcome.reward, outcome.terminated, outcome.truncated, outcome.success)
+        tree_copy((obs, legal, carry), (outcome.obs, outcome.legal, next_carry))
+        first.fill_(False)
+
+    def evaluation_step() -> None:
+        finish_step(*policy.choose(obs, carry, first, legal))
+
+    def planned_evaluation_step() -> None:
+        finish_step(*policy.follow_plan(carry))
+
+    plan, follow = (policy.graphs.prepare(step) for step in (evaluation_step, planned_evaluation_step))
+    time_limit = env.time_limit if isinstance(env, DeviceTask) else None
+    for step in range(1, max_steps + 1):
+        (plan if (step - 1) % controller.plan_steps == 0 else follow)()
+        if (step % _STEPS_BETWEEN_LOOKS == 0 or step == time_limit) and not scores.playing.any():
+            break
+    return scores

@@ -1,0 +1,210 @@
+"""A trained controller that speaks the environment's units."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete, MultiDiscrete
+from torch import Tensor
+
+from hotloop.contract import Algorithm, Controller
+from hotloop.envs.base import rows_without_legal_action
+from hotloop.errors import CheckpointError, SpaceError
+from hotloop.flow.particles import Reward
+from hotloop.flow.search import Search
+from hotloop.graphs.capture import Capture, graph_type
+from hotloop.graphs.guard import inside_graph
+from hotloop.graphs.state import require_same_layout
+from hotloop.io.archive import MANIFEST, Archive, PathLike, write_archive
+from hotloop.io.descriptions import Task, algorithm_from_json, algorithm_to_json
+from hotloop.module import upgraded_state
+from hotloop.policies.acting import ActingGraphs
+from hotloop.policies.export import export_onnx
+from hotloop.settings import given
+from hotloop.spaces.structure import category_counts, checked_arrays, flat_mask, space_tree
+from hotloop.system.devices import DeviceLike, resolve_device
+from hotloop.system.ranks import is_other_rank
+from hotloop.system.seeds import Rng, seeded
+from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
+
+
+class Policy:
+    """Get one from `trainer.policy`, which follows the trainer's weights, or from `load_policy`.
+
+    It is greedy by default, and remembers its episode: call `reset()` when a new one begins.
+    """
+
+    def __init__(
+        self, controller: Controller, algorithm: Algorithm, task: Task, device: torch.device, capture: Capture = True
+    ) -> None:
+        self.controller, self.algorithm, self.task, self.device = controller, algorithm, task, device
+        self.observation_space, self.action_space = task.observation_space, task.action_space
+        self.deterministic = True
+        self._observations, self._actions = task.codecs(device)
+        self._generator = Rng(0, device).generator
+        self.graphs = ActingGraphs(graph_type(capture), device)
+        self._spaces = space_tree(task.observation_space)
+        keys = controller.actor_keys
+        self._actor_spaces = self._spaces if keys is None else {key: self._spaces[key] for key in keys}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the episode so far: recurrent state, stacked frames and pending actions."""
+        self._carry: Tree = None
+
+    def with_options(
+        self,
+        *,
+        deterministic: bool | None = None,
+        search: Search | None = None,
+        execute: int | None = None,
+        reward: Reward | None = None,
+        seed: int | None = None,
+        capture: Capture | None = None,
+    ) -> "Policy":
+        """A policy on the same weights, with a memory and random numbers of its own.
+
+        A flow policy also takes a `search`, how many actions of each chunk to `execute`, and a
+        `reward(obs, action)` to search by instead of its critics. A graph would freeze the Python values that your
+        own reward or search reads, so with either the policy is captured only if you set `capture`.
+        """
+        other = copy.copy(self)
+        other.deterministic = self.deterministic if deterministic is None else deterministic
+        other._generator = Rng(self._generator.initial_seed() if seed is None else seed, self.device).generator
+        if options := given(search=search, execute=execute, reward=reward and self._in_training_units(reward)):
+            other.controller = self.controller.with_options(**options)
+        if capture is None and (reward is not None or _is_users_own(search)):
+            capture = False
+        other.graphs = self.graphs.empty_copy() if capture is None else ActingGraphs(graph_type(capture), self.device)
+        other.reset()
+        return other
+
+    def act(self, obs: Any, legal: Any = None) -> Any:
+        """The action for one observation, as `env.step` takes it. `legal` is `info["action_mask"]`."""
+        action = self.decide(self._checked(self._actor_spaces, obs, batched=False), self._mask(legal, None))
+        return tree_map(lambda x: x.cpu().numpy()[0], action)
+
+    def act_batch(self, obs: Any, legal: Any = None, *, first: Any = None) -> Any:
+        """Actions for a batch: tensors for tensors, or else arrays. `first` marks rows that begin an episode."""
+        batch = self._checked(self._actor_spaces, obs, batched=True)
+        rows = len(tree_leaves(batch)[0])
+        begins = None if first is None else torch.as_tensor(first, dtype=torch.bool, device=self.device)
+        if begins is not None and begins.shape != (rows,):
+            raise SpaceError(f"first has shape {tuple(begins.shape)}. Give one flag for each of {rows} rows.")
+        action = self.decide(batch, self._mask(legal, rows), begins)
+        return action if isinstance(tree_leaves(obs)[0], Tensor) else tree_map(lambda x: x.cpu().numpy(), action)
+
+    @torch.no_grad()
+    def value(self, obs: Any, legal: Any = None) -> float:
+        """The discounted return expected from one observation, in reward units. The memory is not advanced."""
+        batch = self._observations.encode(self._checked(self._spaces, obs, batched=False))
+        return float(self.controller.value(batch, *self._memory(1, None), self._mask(legal, None)))
+
+    @torch.no_grad()
+    def decide(self, obs: Tree, legal: Tensor | None = None, first: Tensor | None = None) -> Tree:
+        """`act_batch` without its checks, for tensors on the policy's device."""
+        rows = len(tree_leaves(obs)[0])
+        carry, first = self._memory(rows, first)
+        self.graphs.keep_current(self.controller)
+        has_plans = self.controller.plan_steps > 1 and not inside_graph()
+        if has_plans and not self.controller.needs_plan(carry, first).any():
+            action, self._carry = self.graphs.call(("follow_plan", rows), self.follow_plan, carry)
+        else:
+            inputs = obs, carry, first, legal
+            kind = self.deterministic, *((path, x.shape, x.dtype) for path, x in tree_items(inputs))
+            action, self._carry = self.graphs.call(kind, self.choose, *inputs)
+        return action
+
+    def choose(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None) -> tuple[Tree, Tree]:
+        """The actions and the next carry, for a caller that keeps the carry itself. This can be captured."""
+        encoded, explore = self._observations.encode(obs), not self.deterministic
+        action, carry, _ = self.controller.act(encoded, carry, first, self._generator, explore, legal)
+        return self._actions.decode(action), carry
+
+    def follow_plan(self, carry: Tree) -> tuple[Tree, Tree]:
+        """The same when no row needs a plan."""
+        action, carry, _ = self.controller.follow_plan(carry)
+        return self._actions.decode(action), carry
+
+    def save(self, path: PathLike) -> None:
+        """Write the policy alone, without replay or optimiser, to the folder `path`. Only rank 0 writes."""
+        if is_other_rank():
+            return
+        if Path(path, MANIFEST).exists() and "trainer" in Archive(path).manifest:
+            raise CheckpointError(f"{path} holds a whole checkpoint, which this would destroy. Choose another folder.")
+        write_archive(path, self.to_json(), {"policy": self.controller.state_dict()})
+
+    def export_onnx(self, path: PathLike) -> None:
+        """Write one ONNX file that acts as this policy does, for any batch size. See docs/export.md."""
+        if not is_other_rank():
+            export_onnx(self.controller, self.task, self.deterministic, Path(path))
+
+    def to_json(self) -> dict[str, Any]:
+        algorithm, captured = algorithm_to_json(self.algorithm, self.task.spec()), self.graphs.graph_type is not None
+        return {"algorithm": algorithm, "task": self.task.to_json(), "capture": captured}
+
+    def _in_training_units(self, reward: Reward) -> Reward:
+        def converted(obs: Tree, chunks: Tensor) -> Tensor:
+            steps = self._actions.decode(chunks.reshape(-1, *self._actions.space.shape or ()))
+            return reward(obs, steps if len(steps) == len(chunks) else steps.unflatten(0, (len(chunks), -1)))
+
+        return converted
+
+    def _memory(self, rows: int, first: Tensor | None) -> tuple[Tree, Tensor]:
+        if self._carry is None:
+            return self.controller.initial_carry(rows), torch.ones(rows, dtype=torch.bool, device=self.device)
+        if (remembered := len(tree_leaves(self._carry)[0])) != rows:
+            raise SpaceError(f"The policy remembers {remembered} episode(s), but got {rows}. Call reset() first.")
+        return self._carry, torch.zeros(rows, dtype=torch.bool, device=self.device) if first is None else first
+
+    def _checked(self, spaces: Tree, obs: Any, batched: bool) -> Tree:
+        return tree_map(lambda x: x.to(self.device), checked_arrays(spaces, obs, batched))
+
+    def _mask(self, legal: Any, rows: int | None) -> Tensor | None:
+        if legal is None:
+            return None
+        if not isinstance(self.action_space, Discrete | MultiDiscrete):
+            raise SpaceError(f"legal needs Discrete or MultiDiscrete actions, not {self.action_space}.")
+        legal = legal.cpu().numpy() if isinstance(legal, Tensor) else legal
+        masks = np.stack([flat_mask(row) for row in ([legal] if rows is None else legal)])
+        counts = category_counts(self.action_space)
+        if masks.shape != (rows or 1, counts.sum()):
+            raise SpaceError(
+                f"legal has shape {masks.shape}. Give {counts.sum()} flags for each of {rows or 1} row(s)."
+            )
+        stuck = rows_without_legal_action(masks, counts)
+        if stuck.any():
+            raise SpaceError(f"Row {stuck.argmax()} has no legal action. Do not ask for an action there.")
+        return torch.from_numpy(masks).to(self.device)
+
+
+def _is_users_own(search: Search | None) -> bool:
+    return search is not None and not type(search).__module__.startswith("hotloop.")
+
+
+def new_policy(algorithm: Algorithm, task: Task, device: DeviceLike) -> Policy:
+    """A policy whose weights are yet to be filled in."""
+    device = resolve_device(device)
+    with seeded(0):
+        return Policy(algorithm.controller(task.spec()).to(device).eval(), algorithm, task, device)
+
+
+def load_policy(
+    path: PathLike, *, algorithm: Algorithm | None = None, device: DeviceLike = "auto", capture: bool | None = None
+) -> Policy:
+    """The policy in a folder that `Trainer.save` or `Policy.save` wrote. The replay is not read.
+
+    On a card it is captured if it was when it was saved, unless `capture` says otherwise.
+    """
+    archive = Archive(path)
+    with archive.interpreting():
+        task = Task.from_json(archive.manifest["task"])
+        algorithm = algorithm or algorithm_from_json(archive.manifest["algorithm"], for_policy=True)
+    policy = new_policy(algorithm, task, device)
+    with archive.interpreting():
+        state = upgraded_state(policy.controller, archive.read_state("policy", policy.controller))
+        require_same_layout(policy.controller.state_dict(), {name: x.shape for name, x in state.items()})
+        policy.controller.load_state_dict(state)
+        return policy.with_options(capture=bool(archive.manifest["capture"]) if capture is None else capture)

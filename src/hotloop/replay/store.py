@@ -1,0 +1,212 @@
+"""The one store of transitions, for a replay and for a dataset alike. Samplers choose slots; windows read them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotloop.contract import Offline
+from hotloop.graphs.faults import reward_fault
+from hotloop.graphs.state import Buffers, DeviceModule
+from hotloop.kernels import kernels_for
+from hotloop.kernels.layout import LIVE, MAX_AGE, TERMINAL, Ending, Lanes, SumTree
+from hotloop.losses import generalized_advantages
+from hotloop.replay.budget import fit_capacity, row_bytes
+from hotloop.replay.episodes import EpisodeIndex
+from hotloop.trees import Tree, tree_map
+
+_SLOT_BYTES = 6  # a slot's reward, flags and age
+
+
+class Window(NamedTuple):
+    """Consecutive slots of a store, round each of some rows. Fields are read only when asked for."""
+
+    store: "Store"
+    history: Tensor  # [rows, before + 1]: up to the row's own slot; the episode's first stands in for earlier ones
+    slots: Tensor  # [rows, after + 1]: from the row's own slot on
+    reward: Tensor  # [rows, after], like the next two
+    live: Tensor  # bool: whether the slot holds a transition
+    terminal: Tensor  # bool: whether nothing is bootstrapped after it
+
+    @property
+    def valid(self) -> Tensor:
+        """bool [rows, after]: the steps that belong to the row's episode, up to its first termination."""
+        follows_termination = self.terminal.cumsum(1) > self.terminal
+        return (~self.live | follows_termination).cumsum(1) == 0
+
+
+class Store(DeviceModule):
+    """One ring of `length` slots, called a lane, for each environment.
+
+    A slot that is live holds a transition, whose successor observation is in the next slot. So each observation is
+    stored once, and an episode's final observation takes a slot of its own, which is not live.
+
+    Args:
+        example: One row of each named field, such as `{"obs": torch.zeros(4), "action": torch.tensor(0)}`.
+        lanes: How many environments write into it.
+        length: Slots in each lane.
+        device: Where it lives.
+        history: The most observations that a window reads up to its row. That many slots ahead of each lane's write
+            position are not live, since their earlier observations are about to be overwritten.
+    """
+
+    episodes: EpisodeIndex | None = None
+
+    def __init__(
+        self, example: Mapping[str, Tree], lanes: int, length: int, *, device: torch.device, history: int = 1
+    ) -> None:
+        super().__init__()
+        # After the last lane comes one spare slot for each, where rows that must not be stored go.
+        self.fields = Buffers.zeros(dict(example), (lanes * length + lanes,), device)
+        self._set_up(Lanes.zeros(lanes, length, device), history, saved=("heads", "rewards", "flags", "ages"))
+
+    @staticmethod
+    def bytes_needed(example: Mapping[str, Tree], lanes: int, length: int) -> int:
+        return (lanes * length + lanes) * row_bytes(dict(example)) + lanes * length * _SLOT_BYTES
+
+    @staticmethod
+    def from_dataset(dataset: Offline, device: torch.device, *, copy: bool = True) -> "FrozenStore":
+        """A store that is only read. Without `copy`, it may share the dataset's memory."""
+        return FrozenStore(dataset, device, copy)
+
+    def __len__(self) -> int:
+        """How many transitions it holds. This reads the device."""
+        return int(self.lanes.counts.sum())
+
+    def add(
+        self,
+        now: Mapping[str, Tree],
+        successor: Mapping[str, Tree],
+        reward: Tensor,
+        terminated: Tensor,
+        truncated: Tensor,
+        valid: Tensor,
+    ) -> None:
+        """Store one step of every lane. Each tensor has one row for each lane.
+
+        Args:
+            now: The fields of the step's own slot, such as its observation and action.
+            successor: Those of the next slot, such as the observation that the step led to.
+            reward: float32. A step whose reward is not finite is left out, and counted in `bad_reward`.
+            terminated: bool.
+            truncated: bool.
+            valid: bool. Other rows are ignored.
+        """
+        ending = Ending(reward.contiguous(), terminated.contiguous(), truncated.contiguous(), valid.contiguous())
+        slots, next_slots = self.kernels.append(self.lanes, self.sum_tree, ending, self.history, self.bad_reward.count)
+        for rows, where in ((now, slots), (successor, next_slots)):
+            self.kernels.put({name: self.fields.tensors[name] for name in rows}, where, rows)
+        if self.episodes is not None:
+            self.episodes.add(slots)
+
+    def interrupt(self, lanes: Tensor | None = None) -> None:
+        """End the running episodes, or those where `lanes` is set, as if they had been truncated."""
+        running = self.lanes.ages[self.head_slots()] > 0
+        ended = running if lanes is None else running & lanes
+        self.lanes.heads.add_(ended)
+        heads = self.head_slots()
+        self.lanes.ages[heads] = torch.where(ended, 0, self.lanes.ages[heads])
+
+    def take(self, name: str, slots: Tensor) -> Tree:
+        """Copies of one field at `slots`, which may have any shape."""
+        if slots.dim() == 1:
+            return self.kernels.take(self.fields.tensors[name], slots.contiguous())
+        return tree_map(lambda x: x.unflatten(0, slots.shape), self.take(name, slots.flatten()))
+
+    def window(self, indices: Tensor, *, before: int = 0, after: int = 0) -> Window:
+        """From `before` steps before each of the slots `indices` [rows], to `after` steps after it."""
+        history = slots = indices[:, None]
+        if before:
+            back = torch.minimum(torch.arange(before, -1, -1, device=self.device), self.lanes.ages[history])
+            history = self.moved(history, -back)
+        if not after:
+            nothing = slots[:, :0]
+            return Window(self, history, slots, nothing, nothing, nothing)
+        slots = self.moved(slots, torch.arange(after + 1, device=self.device))
+        flags = self.lanes.flags[slots[:, :-1]]
+        return Window(self, history, slots, self.lanes.rewards[slots[:, :-1]], flags != 0, flags >= TERMINAL)
+
+    def moved(self, slots: Tensor, steps: Tensor) -> Tensor:
+        """The slots that many steps later in the same lanes."""
+        position = slots % self.lanes.length
+        return slots - position + (position + steps) % self.lanes.length
+
+    def head_slots(self) -> Tensor:
+        """Where each lane's current observation belongs."""
+        return self.lane_starts + self.lanes.heads % self.lanes.length
+
+    def index_episodes(self) -> EpisodeIndex:
+        """From now on, also keep where each episode began and ends. That takes 24 more bytes for each slot."""
+        if self.episodes is None:
+            self.episodes = EpisodeIndex(self.lanes, self.lane_starts, self.history)
+        return self.episodes
+
+    def reindex(self) -> None:
+        """Work out again all that follows from the flags, which is not saved."""
+        self.lanes.recount()
+        if self.episodes is not None:
+            self.episodes.rebuild()
+
+    def _set_up(self, lanes: Lanes, history: int, saved: tuple[str, ...]) -> None:
+        self.lanes, self.history, self.size, self.device = lanes, history, len(lanes.flags), lanes.flags.device
+        self.kernels = kernels_for(self.device)
+        self.lane_starts = torch.arange(len(lanes.heads), device=self.device) * lanes.length
+        self.sum_tree: SumTree | None = None  # a `Prioritized` sampler's, in which new steps get the top priority
+        self.bad_reward = reward_fault(self.device)
+        for name in saved:
+            self.register_buffer(name, getattr(lanes, name))
+        self.register_load_state_dict_post_hook(_reindex)
+
+
+def _reindex(store: Store, keys: Any) -> None:
+    store.reindex()
+
+
+class FrozenStore(Store):
+    """A dataset as one lane, which is never written to."""
+
+    def __init__(self, dataset: Offline, device: torch.device, copy: bool) -> None:
+        DeviceModule.__init__(self)
+        slots = len(dataset.live)
+        slot_bytes = row_bytes(tree_map(lambda x: x[0], (dataset.obs, dataset.action))) + _SLOT_BYTES + 8
+        if copy:
+            fit_capacity(slots, lambda count: count * slot_bytes, device, setting="dataset")
+        fields = {"obs": dataset.obs, "action": dataset.action}
+        self.fields = Buffers(tree_map(lambda x: x.to(device, copy=copy), fields))
+        self.has_rewards = dataset.reward is not None
+        self._set_up(Lanes.zeros(1, slots, device), history=0, saved=("rewards", "flags"))
+        self.lanes.heads.fill_(slots)
+        self.lanes.flags.copy_(_flags(dataset.live, dataset.terminal))
+        if dataset.reward is not None:
+            self.lanes.rewards.copy_(dataset.reward)
+        self.starts = torch.zeros(int(dataset.live.sum()), dtype=torch.int64, device=device)  # the live slots
+        if device.type != "meta":
+            self.reindex()
+
+    def add(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("A dataset's store is only read. Add steps to a Store of their own.")
+
+    def reindex(self) -> None:
+        live, slots = self.lanes.flags != 0, torch.arange(self.size, device=self.device)
+        self.starts.copy_(live.nonzero()[:, 0])
+        beginnings = torch.where(live.roll(1), 0, slots).cummax(0).values
+        self.lanes.ages.copy_((slots - beginnings).clamp_(max=MAX_AGE))
+        super().reindex()
+
+    def largest_return(self, gamma: float) -> Tensor:
+        """The largest size of the discounted return from any slot."""
+        ended = (self.lanes.flags != LIVE) | (self.lanes.flags.roll(-1) == 0)
+        nothing = torch.zeros_like(self.lanes.rewards)
+        returns = generalized_advantages(self.lanes.rewards, nothing, nothing, ended, ended, gamma=gamma, lam=1.0)
+        return returns.abs().max()
+
+    def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Format 1 held a dataset as the fields of an `Offline`."""
+        if (live := state.pop(f"{prefix}fields.tree/live", None)) is not None:
+            state[f"{prefix}flags"] = _flags(live, state.pop(f"{prefix}fields.tree/terminal"))
+            state[f"{prefix}rewards"] = state.pop(f"{prefix}fields.tree/reward", torch.zeros(live.shape))
+
+
+def _flags(live: Tensor, terminal: Tensor) -> Tensor:
+    return torch.where(live, LIVE + TERMINAL * terminal, 0).to(torch.uint8)

@@ -1,0 +1,1 @@
+"""Plots, statistics, videos and timings of runs."""

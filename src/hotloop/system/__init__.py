@@ -1,0 +1,1 @@
+"""Devices, seeds, ranks and optional packages."""
