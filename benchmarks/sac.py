@@ -57,7 +57,8 @@ def successes(env, algorithm, steps, success_rate, seeds, **options):
 
 def reach(seeds):
     """It needs gymnasium-robotics, with mujoco 3.3.0."""
-    return successes("gymnasium_robotics:FetchReach-v4", hl.SAC, 20_000, lambda score: score.success_rate, seeds)
+    env = "gymnasium_robotics:FetchReach-v4"
+    return successes(env, hl.SAC, 20_000, lambda score: score.success_rate, seeds, compile=True)
 
 
 def bits(seeds):

@@ -10,7 +10,7 @@ import gymnasium as gym
 import torch
 from torch import Tensor
 
-from hotloop.errors import SettingError
+from hotloop.errors import FieldError, SettingError
 from hotloop.module import Module
 from hotloop.settings import Checked, fill_defaults
 from hotloop.system.ranks import ALONE, Ranks
@@ -196,6 +196,19 @@ class Agent(Module, ABC):
     def shape_reward(self, step: Step) -> Tensor:
         """For a subclass of a built-in agent: the rewards [num_envs] to learn from. The log keeps the true ones."""
         return step.reward
+
+    def reward_to_learn(self, step: Step) -> Tensor:
+        return checked_result(self.shape_reward(step), step.reward.shape, "shape_reward").float()
+
+
+def checked_result(result: Any, shape: tuple[int, ...], method: str) -> Tensor:
+    """Of a method that a subclass may replace. A wrong shape would broadcast, or fail far from its cause."""
+    if not isinstance(result, Tensor) or result.shape != shape:
+        found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        raise FieldError(
+            f"{method} must give a tensor of the shape {list(shape)}, one value for each row, not {found}."
+        )
+    return result
 
 
 def on_host(method: Method) -> Method:

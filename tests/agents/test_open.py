@@ -14,7 +14,7 @@ from toys import IMAGE, Anything, assert_same, small_dqn, small_fmq, small_mpc, 
 
 import hotloop as hl
 from hotloop import agents
-from hotloop.errors import CaptureError, SettingError
+from hotloop.errors import CaptureError, FieldError, SettingError
 from hotloop.nets import ActionDistribution
 from hotloop.settings import declarations
 from hotloop.testing import check_agent
@@ -65,6 +65,55 @@ def test_another_optimiser_trains_added_networks_too(name):
 
     run, _ = trained(*subclassed(name, make_optimizer=make_optimizer, add_networks=add_networks))
     assert 0.5 < run.agent.extra < 1 and any(key.endswith("mean/extra") for key in run.agent.state_dict())
+
+
+@every_agent
+def test_the_schedule_starts_from_the_rate_of_your_own_optimiser(name):
+    def make_optimizer(self, parameters=None):
+        return hl.Adam(parameters or self.parameters(), 1e-6)
+
+    assert 0.4e-6 < trained(*subclassed(name, make_optimizer=make_optimizer))[1]["lr"] < 1.01e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "replacement"),
+    [
+        ("ppo", "shape_reward", lambda self, step: step.reward[:, None]),
+        ("sac", "shape_reward", lambda self, step: 1.0),
+        ("dqn", "loss", lambda self, predicted, target: (predicted - target).square().mean()),
+        ("ppo", "loss", lambda self, batch, prediction: prediction.value.mean()),
+        ("sac", "actor_loss", lambda self, features, action, log_prob: log_prob[:, None] - log_prob),
+        ("fmq", "critic_loss", lambda self, q, target: (q - target).square().mean()),
+    ],
+)
+def test_a_method_that_gives_the_wrong_shape_is_named(name, method, replacement):
+    with pytest.raises(FieldError, match=f"^{method} must give a tensor of the shape"):
+        trained(*subclassed(name, **{method: replacement}))
+
+
+def test_a_network_that_only_the_actors_loss_reads_is_trained_or_named():
+    def add_networks(self, spec):
+        self.extra = nn.Parameter(torch.ones(()))
+
+    def actor_loss(self, *args):
+        return agents.SACAgent.actor_loss(self, *args) + self.extra.square()
+
+    def actor_parameters(self):
+        return [*agents.SACAgent.actor_parameters(self), self.extra]
+
+    methods = {"add_networks": add_networks, "actor_loss": actor_loss}
+    with pytest.warns(hl.HotloopWarning, match="no gradient to extra.*actor_parameters"):
+        trained(*subclassed("sac", **methods))
+    assert trained(*subclassed("sac", **methods, actor_parameters=actor_parameters))[0].agent.extra < 1
+
+
+def test_a_target_follows_a_spectral_norm():
+    def head(inputs, outputs):
+        return nn.utils.parametrizations.spectral_norm(nn.Linear(inputs, outputs))
+
+    agent, obs = trained("hotloop/CartPole-v1", small_dqn(head=head, lr=0.1))[0].agent, torch.ones(1, 4)
+    agent.sync_target()
+    assert_same(agent.target(obs), agent.controller.network(obs))
 
 
 def test_another_action_distribution_is_acted_and_learned_by():

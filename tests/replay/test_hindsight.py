@@ -179,3 +179,84 @@ def test_a_bad_setting_is_named():
         small_dqn(hindsight="future")
     with pytest.raises(SettingError, match="share must be a number from 0 to 1"):
         hl.Hindsight(share=4)
+
+
+class Dense(Slide):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -np.linalg.norm(achieved_goal - desired_goal, axis=-1)
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return bool(np.linalg.norm(achieved_goal - desired_goal) < 0.5)
+
+
+def minus_distance(achieved, desired):
+    return -(achieved - desired).norm(dim=1)
+
+
+@pytest.mark.parametrize("says_when", [True, False])
+def test_under_a_dense_reward_a_relabelled_success_ends_the_episode(says_when):
+    env = gym.wrappers.TimeLimit(Dense(), 10)
+    run = trainer(env if says_when else Hidden(env), small_sac(hindsight=hl.Hindsight(reward=minus_distance)))
+    run.train(150)
+    batch = run.agent.replay.sample(2000)
+    distance = (batch.next_obs["achieved_goal"] - batch.obs["desired_goal"]).abs()[:, 0]
+    assert (distance < 0.5).any() and (batch.discount[distance < 0.5] == 0).all()
+    assert (batch.discount[distance > (0.5 if says_when else 0.6)] > 0).all()
+
+
+class Hidden(gym.Env):
+    """The same task without its functions."""
+
+    def __init__(self, env):
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.reset, self.step = env.reset, env.step
+
+
+def test_a_bonus_that_the_goal_reward_lacks_is_noticed_in_training():
+    run = trainer(slide, small_sac(hindsight=True), total_steps=200)
+    run.train(40)
+    run.agent.shape_reward = lambda step: step.reward + 10
+    with pytest.warns(hl.HotloopWarning, match="paid (9|10) where hindsight's reward is"):
+        run.train(10)
+
+
+def test_goals_that_are_categories_reach_the_environments_function_in_its_own_units():
+    class Signed(gym.Env):
+        observation_space = Dict(dict.fromkeys(GOALS, gym.spaces.MultiDiscrete([9], start=[-4])))
+        action_space = Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return self.step(0)[0], {}
+
+        def step(self, action):
+            place, goal = self.np_random.integers(-4, 5, 1), np.array([2])
+            return (
+                {"achieved_goal": place, "desired_goal": goal},
+                self.compute_reward(place, goal, {}),
+                False,
+                False,
+                {},
+            )
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return np.float32(achieved_goal[..., 0] * desired_goal[..., 0])
+
+    run = trainer(Signed, small_dqn(hindsight=True, n_step=1))
+    run.train(30)
+    batch = run.agent.replay.sample(50)
+    assert batch.reward.equal(((batch.next_obs["achieved_goal"] - 4) * (batch.obs["desired_goal"] - 4))[:, 0].float())
+
+
+def test_sac_sees_relabelled_goals_in_usual_units_when_the_real_goal_never_moves():
+    class FixedGoal(Slide):
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.goal = np.array([2.0])
+            return self.look(), {}
+
+    run = trainer(lambda: gym.wrappers.TimeLimit(FixedGoal(), 10), small_sac(hindsight=True))
+    run.train(100)
+    seen = run.agent.controller.normalizer(dict.fromkeys(GOALS, torch.tensor([[-1.0], [1.0]])))
+    assert seen["desired_goal"].abs().max() < 3
+    torch.testing.assert_close(seen["desired_goal"], seen["achieved_goal"])

@@ -21,6 +21,7 @@ from hotloop.contract import (
     Spec,
     Step,
     Work,
+    checked_result,
     settings_for_run,
 )
 from hotloop.errors import SpaceError, warn
@@ -248,7 +249,7 @@ class DQNAgent(Agent):
         return Adam(self.named_parameters(), self.settings.lr, max_grad_norm=self.settings.max_grad_norm)
 
     def observe(self, step: Step) -> None:
-        self.replay.observe(step._replace(reward=self.shape_reward(step)))
+        self.replay.observe(step._replace(reward=self.reward_to_learn(step)))
 
     def interrupt(self) -> None:
         self.replay.interrupt()
@@ -258,7 +259,8 @@ class DQNAgent(Agent):
         epsilon = linear(s.epsilon_start, s.epsilon_end, s.epsilon_fraction * clock.total, clock.steps)
         self.controller.epsilon.fill_(epsilon)
         if updates_due(clock, s.learning_starts, s.updates_per_step):
-            self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous) if s.lr_decay else s.lr)
+            lr = self.optimizer.first_lr
+            self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if s.lr_decay else lr)
             if s.prioritized:
                 self.replay.current_beta.fill_(linear(s.beta_start, 1, clock.total, clock.steps))
 
@@ -273,9 +275,10 @@ class DQNAgent(Agent):
     def update(self) -> Metrics:
         network, batch = self.controller.network, self.draw()
         predicted, target = concurrently(
-            self.device, lambda: _of_action(network(batch.obs), batch.action), lambda: self.q_target(batch)
+            self.device, lambda: _of_action(network(batch.obs), batch.action), lambda: self.q_target(batch).detach()
         )
-        loss = self.loss(predicted, target).dot(batch.weights) / len(predicted)
+        losses = checked_result(self.loss(predicted, target), batch.weights.shape, "loss")
+        loss = losses.dot(batch.weights) / len(predicted)
 
         def update_priorities() -> Metrics:
             q = network.expected(predicted.detach())
@@ -319,6 +322,7 @@ class DQNAgent(Agent):
                     f"Q-values are diverging: they reach {q['q_largest']:.3g}, where the rewards allow {possible:.3g}. "
                     "Lower lr or gamma, raise target_interval, and keep double and layer_norm on."
                 )
+        self.replay.check_goal_rewards()
         schedules = {"epsilon": float(self.controller.epsilon), "lr": float(self.optimizer.lr)}
         return q | schedules | ({"beta": self.replay.beta} if s.prioritized else {})
 

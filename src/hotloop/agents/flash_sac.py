@@ -10,8 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotloop.agents.off_policy import transition_replay
-from hotloop.contract import Agent, Clock, Controller, Decision, Metrics, Run, Spec, Step, Work, settings_for_run
+from hotloop.agents.off_policy import transition_replay, warn_of_untrained_networks
+from hotloop.contract import (
+    Agent,
+    Clock,
+    Controller,
+    Decision,
+    Metrics,
+    Run,
+    Spec,
+    Step,
+    Work,
+    checked_result,
+    settings_for_run,
+)
 from hotloop.losses import project_distribution, td_target
 from hotloop.nets.distributions import bounded_action_size
 from hotloop.nets.encoders import Encoder
@@ -138,12 +150,16 @@ class FlashSACAgent(Agent):
         self.to(run.device)
         controller = self.controller
         self.target_encoder, self.target_critics = frozen_copy(controller.encoder), frozen_copy(controller.critics)
-        of_actor = {self.log_temperature, *controller.actor.parameters(), *controller.distribution.parameters()}
+        of_actor = set(self.actor_parameters())
         self.actor_optimizer = self.make_optimizer((name, p) for name, p in self.named_parameters() if p in of_actor)
         self.critic_optimizer = self.make_optimizer((n, p) for n, p in self.named_parameters() if p not in of_actor)
         self.replay, self.rng = transition_replay(s, spec, run), Rng(derive_seed(run.seed, "noise"), run.device)
         if self.replay.dataset is not None:  # it may hold returns that the agent has yet to meet
             self.largest_return.copy_(self.replay.dataset.largest_return(s.gamma))
+
+    def actor_parameters(self) -> list[Tensor]:
+        """What the actor's loss trains. The critics' loss trains all else."""
+        return [self.log_temperature, *self.controller.actor.parameters(), *self.controller.distribution.parameters()]
 
     def make_optimizer(self, parameters: Parameters) -> Optimizer:
         """Called once for the actor with the temperature, and once for all else."""
@@ -151,7 +167,7 @@ class FlashSACAgent(Agent):
 
     def observe(self, step: Step) -> None:
         """Rewards are stored as they are. Their scale keeps every discounted return so far within the support."""
-        reward = self.shape_reward(step)
+        reward = self.reward_to_learn(step)
         self.replay.observe(step._replace(reward=reward))
         counted = step.valid & reward.isfinite()
         so_far = self.settings.gamma * self.running_return + torch.where(counted, reward, 0)
@@ -168,7 +184,8 @@ class FlashSACAgent(Agent):
     def anneal(self, clock: Clock) -> None:
         s, progress = self.settings, min(1.0, clock.previous / max(1, clock.total))
         for optimizer in (self.actor_optimizer, self.critic_optimizer):
-            optimizer.lr.fill_(s.lr * (3 + math.cos(math.pi * progress)) / 4 if s.lr_decay else s.lr)
+            lr = optimizer.first_lr
+            optimizer.lr.fill_(lr * (3 + math.cos(math.pi * progress)) / 4 if s.lr_decay else lr)
         if s.prioritized:
             self.replay.current_beta.fill_(s.beta_start + (1 - s.beta_start) * progress)
 
@@ -207,6 +224,8 @@ class FlashSACAgent(Agent):
         return -(target * logits.log_softmax(2)).sum(2).mean(0)
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
+        self.replay.check_goal_rewards()
+        warn_of_untrained_networks(self, self.critic_optimizer)
         return {"temperature": math.exp(self.log_temperature.item()), "lr": float(self.critic_optimizer.lr)}
 
     def _sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -216,7 +235,8 @@ class FlashSACAgent(Agent):
     def _train_actor(self, features: Tensor) -> Metrics:
         controller, rows = self.controller, len(features) // 2
         action, log_prob = self._sample(controller.actor(features, True)[0, :rows])
-        loss, entropy = self.actor_loss(features[:rows], action, log_prob).mean(), -log_prob.detach().mean()
+        losses = checked_result(self.actor_loss(features[:rows], action, log_prob), log_prob.shape, "actor_loss")
+        loss, entropy = losses.mean(), -log_prob.detach().mean()
         wanted_entropy = self.settings.target_entropy * controller.actions
         self.actor_optimizer.minimize(loss + self.log_temperature.exp() * (entropy - wanted_entropy))
         controller.actor.project()
@@ -230,7 +250,7 @@ class FlashSACAgent(Agent):
             actions = torch.cat([batch.action, next_action])
             target = self._target_masses(batch, actions, next_log_prob)
         logits = controller.critics(torch.cat([features, actions], 1), True)[:, :rows]
-        losses = self.critic_loss(logits, target)
+        losses = checked_result(self.critic_loss(logits, target), (rows,), "critic_loss")
         loss = losses.dot(batch.weights) / rows
         self.critic_optimizer.minimize(loss)
         controller.critics.project()

@@ -21,6 +21,7 @@ from hotloop.contract import (
     Spec,
     Step,
     Work,
+    checked_result,
     settings_for_run,
 )
 from hotloop.errors import SettingError
@@ -327,14 +328,14 @@ class FMQAgent(Agent):
         return Adam(self.named_parameters(), self.settings.lr)
 
     def observe(self, step: Step) -> None:
-        self.replay.store(step._replace(reward=self.shape_reward(step)))
+        self.replay.store(step._replace(reward=self.reward_to_learn(step)))
 
     def interrupt(self) -> None:
         self.replay.interrupt()
 
     def anneal(self, clock: Clock) -> None:
-        s = self.settings
-        self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous) if s.lr_decay else s.lr)
+        lr = self.optimizer.first_lr
+        self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if self.settings.lr_decay else lr)
 
     def anneal_offline(self, clock: Clock) -> None:
         warmup, end = min(clock.total // 20, LONGEST_WARMUP), min(clock.total // 4, LONGEST_ANNEALING)
@@ -439,10 +440,13 @@ class FMQAgent(Agent):
     def _critic_terms(self, batch: Chunks) -> tuple[Tensor, Metrics]:
         critics = self.controller.critics
         q, target = concurrently(
-            self.device, lambda: critics(critics.encoder(batch.obs), batch.action), lambda: self.q_target(batch)
+            self.device,
+            lambda: critics(critics.encoder(batch.obs), batch.action),
+            lambda: self.q_target(batch).detach(),
         )
         counted = batch.weight > 0 if self.settings.keep_early_terminations else batch.valid[:, -1]
-        loss = torch.where(counted, self.critic_loss(q, torch.where(counted, target, 0)), 0).mean()
+        losses = checked_result(self.critic_loss(q, torch.where(counted, target, 0)), q.shape, "critic_loss")
+        loss = torch.where(counted, losses, 0).mean()
         return loss, {"critic_loss": loss.detach(), "q_mean": q.detach().mean()}
 
     def _standardized(self, batch: Chunks) -> Chunks:

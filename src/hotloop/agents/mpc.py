@@ -288,14 +288,14 @@ class MPCAgent(Agent):
         return Adam(self.named_parameters(), self.settings.lr, max_grad_norm=self.settings.max_grad_norm)
 
     def observe(self, step: Step) -> None:
-        self.replay.store(step._replace(reward=self.shape_reward(step)))
+        self.replay.store(step._replace(reward=self.reward_to_learn(step)))
 
     def interrupt(self) -> None:
         self.replay.interrupt()
 
     def anneal(self, clock: Clock) -> None:
-        s = self.settings
-        self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, clock.previous) if s.lr_decay else s.lr)
+        lr = self.optimizer.first_lr
+        self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if self.settings.lr_decay else lr)
 
     anneal_offline = anneal
 
@@ -324,7 +324,8 @@ class MPCAgent(Agent):
         if (share := metrics.get("held_out_share")) is None:
             return {}
         shares = {"training_error": 1 - share, "held_out_error": share}
-        return {name: metrics[name] / part if part else math.nan for name, part in shares.items()}
+        errors = {name: metrics[name] / part if part else math.nan for name, part in shares.items()}
+        return errors | {"lr": float(self.optimizer.lr)}
 
     def _update(self, batch: Chunks) -> Metrics:
         controller, model, s = self.controller, self.controller.model, self.settings

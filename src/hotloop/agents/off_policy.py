@@ -7,8 +7,9 @@ of thousands of environments as for one. So more environments get larger updates
 import math
 from typing import Any
 
-from hotloop.contract import Run, Spec
-from hotloop.errors import DatasetError, SettingError
+from hotloop.contract import Agent, Run, Spec
+from hotloop.errors import DatasetError, SettingError, warn
+from hotloop.optim import Adam, Optimizer
 from hotloop.replay.hindsight import Hindsight
 from hotloop.replay.transitions import TransitionReplay
 from hotloop.settings import FEW_ENVS
@@ -66,3 +67,15 @@ def transition_replay(settings: Any, spec: Spec, run: Run) -> TransitionReplay:
         device=run.device,
         seed=derive_seed(run.seed, "replay"),
     )
+
+
+def warn_of_untrained_networks(agent: Agent, critic_optimizer: Optimizer) -> None:
+    """With two optimisers, an added network goes to the critics', though only the actor's loss may read it."""
+    added = set(critic_optimizer.trained) - set(agent.controller.parameters())
+    if added and isinstance(critic_optimizer, Adam) and critic_optimizer.steps > 0:
+        idle = added.intersection(critic_optimizer.without_gradient())
+        if names := [name for name, parameter in agent.named_parameters() if parameter in idle]:
+            warn(
+                f"The critics' loss gives no gradient to {', '.join(names)}. If the actor's loss should train "
+                "that, add it to what the agent's actor_parameters() gives."
+            )

@@ -21,6 +21,7 @@ from hotloop.contract import (
     Spec,
     Step,
     Work,
+    checked_result,
     settings_for_run,
 )
 from hotloop.errors import SettingError
@@ -329,7 +330,8 @@ class PPOAgent(Agent):
     def observe(self, step: Step) -> None:
         final_value = where_wanted(step.truncated, lambda: self._value_after(step.next_obs, step.extras.features))
         ending = step.terminated, step.truncated, step.valid
-        self.rollout.add(RolloutStep(step.obs, step.action, self.shape_reward(step), *ending, final_value, step.extras))
+        reward = self.reward_to_learn(step)
+        self.rollout.add(RolloutStep(step.obs, step.action, reward, *ending, final_value, step.extras))
         tree_copy(self.last_obs.tensors, step.next_obs)
 
     @torch.no_grad()
@@ -340,8 +342,8 @@ class PPOAgent(Agent):
 
     def anneal(self, clock: Clock) -> None:
         if self._rollout_is_full(clock):
-            s, began = self.settings, clock.steps - self.rollout.size
-            self.optimizer.lr.fill_(linear(s.lr, 0, clock.total, began) if s.lr_decay else s.lr)
+            lr, began = self.optimizer.first_lr, clock.steps - self.rollout.size
+            self.optimizer.lr.fill_(linear(lr, 0, clock.total, began) if self.settings.lr_decay else lr)
 
     def due(self, clock: Clock) -> Iterator[Work]:
         if self._rollout_is_full(clock):
@@ -385,7 +387,8 @@ class PPOAgent(Agent):
     def update(self) -> Metrics:
         batch = self.draw()
         prediction = self.predict(batch)
-        grad_norm = self.optimizer.minimize(self.loss(batch, prediction).dot(batch.weight))
+        losses = checked_result(self.loss(batch, prediction), batch.weight.shape, "loss")
+        grad_norm = self.optimizer.minimize(losses.dot(batch.weight))
         return self._statistics(batch, prediction) | {"grad_norm": grad_norm}
 
     def draw(self) -> Minibatch:

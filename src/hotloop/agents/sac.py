@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.agents import flash_sac
-from hotloop.agents.off_policy import off_policy_defaults, transition_replay
+from hotloop.agents.off_policy import off_policy_defaults, transition_replay, warn_of_untrained_networks
 from hotloop.contract import (
     Abilities,
     Agent,
@@ -23,6 +23,7 @@ from hotloop.contract import (
     Spec,
     Step,
     Work,
+    checked_result,
     settings_for_run,
 )
 from hotloop.errors import SettingError
@@ -37,6 +38,7 @@ from hotloop.optim import Adam, Optimizer, frozen_copy, linear, polyak_update, u
 from hotloop.optim.adam import Parameters
 from hotloop.replay.hindsight import Hindsight
 from hotloop.replay.transitions import Transitions
+from hotloop.replay.windows import ACHIEVED, DESIRED
 from hotloop.settings import (
     Count,
     DefaultCount,
@@ -178,7 +180,8 @@ class SACController(Controller):
         s, space = settings, spec.observation_space
         self.actions, self.frame_stack = bounded_action_size(spec.action_space, "SAC"), s.frame_stack
         self.example, self.distribution = example_of(space), s.make_distribution(spec.action_space)
-        self.normalizer = ObservationNormalizer(space, vectors=s.normalize_observations, pixels=False)
+        goals = (ACHIEVED, DESIRED) if s.hindsight else ()  # one takes the other's place, so they need the same units
+        self.normalizer = ObservationNormalizer(space, vectors=s.normalize_observations, pixels=False, pooled=goals)
         self.encoder = Encoder(stacked_space(space, s.frame_stack), s.encoder)
         features, outputs = self.encoder.features, self.distribution.size
         self.actor = (
@@ -241,6 +244,8 @@ class SACAgent(Agent):
 
     def __init__(self, settings: SAC, spec: Spec, run: Run) -> None:
         super().__init__()
+        if settings.recipe == "flash":
+            raise SettingError("The flash recipe has an agent of its own. Subclass FlashSACAgent, not SACAgent.")
         self.settings = s = settings_for_run(settings, spec, run)
         self.device, self.controller = run.device, s.controller(spec)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(s.initial_temperature)))
@@ -248,7 +253,7 @@ class SACAgent(Agent):
         self.to(run.device)
         controller = self.controller
         self.target_encoder, self.target_critics = frozen_copy(controller.encoder), frozen_copy(controller.critics)
-        of_actor = {self.log_temperature, *controller.actor.parameters(), *controller.distribution.parameters()}
+        of_actor = set(self.actor_parameters())
         self.actor_optimizer = self.make_optimizer((name, p) for name, p in self.named_parameters() if p in of_actor)
         self.critic_optimizer = self.make_optimizer((n, p) for n, p in self.named_parameters() if p not in of_actor)
         self.replay, self.rng = transition_replay(s, spec, run), Rng(derive_seed(run.seed, "noise"), run.device)
@@ -256,12 +261,16 @@ class SACAgent(Agent):
             share_among(run.ranks, controller)
             controller.normalizer.update(dataset.fields.tensors["obs"], dataset.lanes.flags != 0)
 
+    def actor_parameters(self) -> list[Tensor]:
+        """What the actor's loss trains. The critics' loss trains all else."""
+        return [self.log_temperature, *self.controller.actor.parameters(), *self.controller.distribution.parameters()]
+
     def make_optimizer(self, parameters: Parameters) -> Optimizer:
         """Called once for the actor with the temperature, and once for all else."""
         return Adam(parameters, self.settings.lr)
 
     def observe(self, step: Step) -> None:
-        self.replay.observe(step._replace(reward=self.shape_reward(step)))
+        self.replay.observe(step._replace(reward=self.reward_to_learn(step)))
         self.controller.normalizer.update(step.obs, step.valid)
 
     def interrupt(self) -> None:
@@ -269,9 +278,9 @@ class SACAgent(Agent):
 
     def anneal(self, clock: Clock) -> None:
         s = self.settings
-        decayed = linear(s.lr, 0, clock.total / 4, max(0, clock.previous - clock.total * 3 / 4))
+        into_decay = max(0, clock.previous - clock.total * 3 / 4) if s.lr_decay else 0
         for optimizer in (self.actor_optimizer, self.critic_optimizer):
-            optimizer.lr.fill_(decayed if s.lr_decay else s.lr)
+            optimizer.lr.fill_(linear(optimizer.first_lr, 0, clock.total / 4, into_decay))
         if s.prioritized:
             self.replay.current_beta.fill_(linear(s.beta_start, 1, clock.total, clock.steps))
 
@@ -284,7 +293,8 @@ class SACAgent(Agent):
     def update(self) -> Metrics:
         features, metrics = self._train_critics(self.draw())
         action, log_prob = self.controller.sample(features, self.rng.generator)
-        actor_loss, entropy = self.actor_loss(features, action, log_prob).mean(), -log_prob.detach().mean()
+        actor_losses = checked_result(self.actor_loss(features, action, log_prob), log_prob.shape, "actor_loss")
+        actor_loss, entropy = actor_losses.mean(), -log_prob.detach().mean()
         wanted_entropy = self.settings.target_entropy * action.shape[1]
         self.actor_optimizer.minimize(actor_loss + self.log_temperature * (entropy - wanted_entropy))
         self.controller.has_learned.fill_(True)
@@ -323,14 +333,16 @@ class SACAgent(Agent):
         return self.log_temperature.detach().exp() * log_prob - (q.mean(0) if len(q) > 2 else q.amin(0))
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
+        self.replay.check_goal_rewards()
+        warn_of_untrained_networks(self, self.critic_optimizer)
         return {"temperature": math.exp(self.log_temperature.item()), "lr": float(self.critic_optimizer.lr)}
 
     def _train_critics(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         """Also gives the batch's features, which the actor reads but does not train."""
-        controller, tau, target = self.controller, self.settings.target_tau, self.q_target(batch)
+        controller, tau, target = self.controller, self.settings.target_tau, self.q_target(batch).detach()
         features = controller.encoder(batch.obs)
         q = q_values(controller.critics, features, batch.action)
-        loss = self.critic_loss(q, target).dot(batch.weights) / len(target)
+        loss = checked_result(self.critic_loss(q, target), target.shape, "critic_loss").dot(batch.weights) / len(target)
         self.critic_optimizer.minimize(loss)
         if self.settings.prioritized:
             self.replay.write_back(batch.indices, (q.detach() - target).abs().mean(0))

@@ -24,14 +24,22 @@ def goal_task_of(env: TensorEnv, seed: int, image_layout: ImageLayout) -> GoalTa
     """This plays a few random steps, so reset the environment afterwards."""
     achieved, desired, reward, terminated = _play(env, seed, image_layout)
     functions: list[GoalFunction | None] = []
+    space: Any = env.observation_space
+    # In training units categories count from 0.
+    starts = [torch.as_tensor(getattr(space[key], "start", 0), device=env.device) for key in (_ACHIEVED, _DESIRED)]
     for name in ("compute_reward", "compute_terminated"):
+        function: GoalFunction | None
         if isinstance(env, HostEnv):
-            method = env.simulator_method(name)
-            space: Any = env.observation_space
-            functions.append(method and _OnHost(method, name, space[_DESIRED].dtype, achieved, desired))
+            method, goals = env.simulator_method(name), (achieved + starts[0], desired + starts[1])
+            function = method and _OnHost(method, name, space[_DESIRED].dtype, *goals)
         else:
-            functions.append(_without_info(getattr(env, name, None)))
+            function = _without_info(getattr(env, name, None))
+        functions.append(_counting_from(starts, function) if function and any(map(torch.any, starts)) else function)
     return GoalTask(functions[0], functions[1], isinstance(env, HostEnv), achieved, desired, reward, terminated)
+
+
+def _counting_from(starts: list[Tensor], function: GoalFunction) -> GoalFunction:
+    return lambda achieved, desired: function(achieved + starts[0], desired + starts[1])
 
 
 def _without_info(method: Callable[..., Tensor] | None) -> GoalFunction | None:

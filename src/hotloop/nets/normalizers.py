@@ -61,9 +61,13 @@ class RunningMoments(nn.Module, SharedByRanks):
 
 
 class ObservationNormalizer(nn.Module):
-    """Standardises the vectors of an observation, its images pixel by pixel, both or neither."""
+    """Standardises the vectors of an observation, its images pixel by pixel, both or neither.
 
-    def __init__(self, space: gym.Space, *, vectors: bool, pixels: bool) -> None:
+    Args:
+        pooled: Keys of a Dict that are each measured on the values of them all.
+    """
+
+    def __init__(self, space: gym.Space, *, vectors: bool, pixels: bool, pooled: tuple[str, ...] = ()) -> None:
         super().__init__()
 
         def part(leaf: gym.Space) -> nn.Module:
@@ -74,14 +78,17 @@ class ObservationNormalizer(nn.Module):
         tree = tree_map(part, space_tree(space))
         self.parts = nn.ModuleList(tree_leaves(tree))
         self._tree = [tree]  # in a list, or a lone module would be registered twice
+        self.pooled = pooled
 
     def forward(self, obs: Tree) -> Tree:
         return tree_map(lambda x, part: part(x), obs, self._tree[0])
 
     def update(self, obs: Tree, valid: Tensor) -> None:
+        pool = {self._tree[0][key]: [obs[other] for other in self.pooled] for key in self.pooled}
         for part, x in zip(self.parts, tree_leaves(obs), strict=True):
             if isinstance(part, RunningMoments):
-                part.update(x, valid)
+                for source in pool.get(part, [x]):
+                    part.update(source, valid)
 
 
 def masked_moments(x: Tensor, valid: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:

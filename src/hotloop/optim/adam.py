@@ -53,7 +53,7 @@ class Optimizer(DeviceModule, SharedByRanks):
         super().__init__()
         require_number(0, lr=lr, weight_decay=weight_decay)
         require_positive(**given(max_grad_norm=max_grad_norm))
-        self.max_grad_norm = max_grad_norm
+        self.first_lr, self.max_grad_norm = float(lr), max_grad_norm
         groups, names = _parameter_groups(parameters, lr, weight_decay)
         self.trained = [parameter for group in groups for parameter in group["params"]]
         if not self.trained:
@@ -190,6 +190,10 @@ class Adam(Optimizer):
         super().__init__(parameters, lr, weight_decay=weight_decay, max_grad_norm=max_grad_norm)
         self.betas, self.eps = betas, eps
         self._pieces = [[split_for_adam(flat) for flat in group[:4]] for group in self.groups]
+
+    def without_gradient(self) -> list[Tensor]:
+        """The parameters whose gradient has been 0 in every step so far. This reads the device."""
+        return [p for p, square in zip(self.trained, self._views(self.square), strict=True) if not square.any()]
 
     def _step_group(self, number: int, lr: Tensor, excess: Tensor | None, failed: Tensor) -> None:
         weight_decay = self.groups[number].weight_decay

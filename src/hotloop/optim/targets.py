@@ -10,6 +10,8 @@ from hotloop.graphs.private import foreach_copy_, foreach_lerp_
 
 Network = TypeVar("Network", bound=nn.Module)
 
+_STATISTICS = "running_mean", "running_var", "._u", "._v", "weight_u", "weight_v"  # of BatchNorm and spectral norms
+
 
 def frozen_copy(network: Network) -> Network:
     """A copy that learns nothing, and that a trainer therefore keeps in `eval()` mode."""
@@ -21,7 +23,7 @@ def polyak_update(follower: nn.Module, leader: nn.Module, tau: float = 1.0) -> N
     """Move a copy towards its original (Lillicrap et al., 2016).
 
     Args:
-        follower: The copy, whose weights and BatchNorm statistics change.
+        follower: The copy, whose weights and running statistics change.
         leader: The original.
         tau: The fraction of the way to go. 1 copies.
     """
@@ -35,5 +37,5 @@ def polyak_update(follower: nn.Module, leader: nn.Module, tau: float = 1.0) -> N
 
 
 def _followed(network: nn.Module) -> list[Tensor]:
-    statistics = (x for name, x in network.named_buffers() if name.endswith(("running_mean", "running_var")))
+    statistics = (x for name, x in network.named_buffers() if name.endswith(_STATISTICS))
     return [*network.parameters(), *statistics]

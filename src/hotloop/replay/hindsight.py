@@ -1,5 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al., 2017): a failed episode did reach some goal."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ from gymnasium.spaces import Dict
 from torch import Tensor
 
 from hotloop.contract import GoalFunction, GoalTask
-from hotloop.errors import SettingError, SpaceError
+from hotloop.errors import SettingError, SpaceError, warn
 from hotloop.graphs.state import DeviceModule
 from hotloop.replay.store import Store, Window
 from hotloop.replay.windows import ACHIEVED, DESIRED, relabel
@@ -19,6 +20,7 @@ from hotloop.trees import Tree
 
 _TOLERANCE = 1e-4  # goals are stored in float32, where the environment may have used float64
 _PROBE_ROWS, _PROBE_DISTANCES = 32, 41
+_ROUNDING_ACCIDENTS = 2  # steps that may lie so near a threshold that float32 puts them on its other side
 
 
 @suggesting_names
@@ -52,7 +54,8 @@ def require_goal_keys(space: gym.Space) -> None:
 class Relabeller(DeviceModule):
     """Chooses new goals for the rows of a batch, and works out what the steps would have paid."""
 
-    ends_on_success: Tensor
+    best_running: Tensor  # the highest reward of a real step after which its episode went on
+    best_ending: Tensor  # and of one that terminated
 
     def __init__(
         self, settings: Hindsight, task: GoalTask | None, generator: torch.Generator, device: torch.device
@@ -65,13 +68,19 @@ class Relabeller(DeviceModule):
                 "hindsight must work out the reward for another goal, and the environment has no compute_reward. "
                 "Give a function of tensors as hl.Hindsight(reward=...)."
             )
-        # With a reward in tensors the host is left out altogether, its compute_terminated too.
-        self.on_host = task is not None and task.on_host and settings.reward is None
-        own_ending = task.compute_terminated if task and task.on_host == self.on_host else None
-        self._functions: dict[str, Any] = {"reward": reward, "terminated": settings.terminated or own_ending}
-        self.register_buffer("ends_on_success", torch.zeros((), dtype=torch.bool, device=device))
+        self._functions: dict[str, Any] = {"reward": reward, "terminated": settings.terminated}
+        self.on_host, self._has_warned = task is not None and task.on_host and settings.reward is None, False
+        if settings.terminated is None and task is not None and self._needs_own_ending(task, device):
+            self._functions["terminated"], self.on_host = task.compute_terminated, task.on_host
+        self.register_buffer("best_running", torch.full((), -math.inf, device=device))
+        self.register_buffer("best_ending", torch.full((), -math.inf, device=device))
         if task is not None and device.type != "meta":
             self._require_agreement(task)
+
+    @property
+    def ends_on_success(self) -> Tensor:
+        """Many tasks end at their goal without a function that says so. Then the best-paid steps all terminate."""
+        return self.best_ending > self.best_running
 
     def relabelled(self, store: Store, indices: Tensor, steps: int) -> tuple[Window, Tensor, Tensor]:
         """The window of `steps` steps from each slot, the new goals, and which rows have taken them."""
@@ -79,7 +88,7 @@ class Relabeller(DeviceModule):
         uniforms = torch.rand(2, len(indices), device=store.device, generator=self.generator)
         chosen, goals = uniforms[0] < self.settings.share, self._goals(store, indices, uniforms[1])
         if self._functions["terminated"] is None:
-            self._note_whether_success_ends_episodes(window)
+            self._note_real_endings(window)
         other = relabel(window, goals, self.reward, self.terminated)
         reward = torch.where(chosen[:, None], other.reward, window.reward)
         terminal = torch.where(chosen[:, None], other.terminal, window.terminal)
@@ -90,8 +99,24 @@ class Relabeller(DeviceModule):
 
     def terminated(self, achieved: Tensor, desired: Tensor) -> Tensor:
         if self._functions["terminated"] is None:
-            return self.ends_on_success & self._succeeded(achieved, desired)
+            return self.ends_on_success & (self.reward(achieved, desired) > self.best_running)
         return self._call("terminated", achieved, desired).bool()
+
+    def check_stored_rewards(self, store: Store) -> None:
+        """Random steps may never have met a bonus for success. So the best and the worst stored steps are compared."""
+        live = store.lanes.flags.nonzero()[:, 0]
+        if self._has_warned or len(live) < _PROBE_ROWS:
+            return
+        extremes = (store.lanes.rewards[live].topk(_PROBE_ROWS, largest=largest).indices for largest in (True, False))
+        slots = live[torch.cat(list(extremes)).unique()]
+        stored, found = store.lanes.rewards[slots], self._real_rewards(store, slots)
+        differing = (~torch.isclose(found, stored, rtol=_TOLERANCE, atol=_TOLERANCE)).nonzero()[:, 0]
+        if len(differing) > _ROUNDING_ACCIDENTS:
+            self._has_warned, row = True, differing[0]
+            warn(
+                f"A stored step paid {stored[row]:.6g} where hindsight's reward is {found[row]:.6g}, so real and "
+                "relabelled rows disagree. Put any bonus or shaping into hl.Hindsight(reward=...), or leave it out."
+            )
 
     def _goals(self, store: Store, indices: Tensor, uniforms: Tensor) -> Tensor:
         before, after = store.index_episodes().steps_around(indices)
@@ -102,14 +127,22 @@ class Relabeller(DeviceModule):
             offset = torch.minimum(earliest + (uniforms * (after - earliest + 1)).long(), after)
         return store.fields.tensors["obs"][ACHIEVED][store.moved(indices, offset + 1)]
 
-    def _succeeded(self, achieved: Tensor, desired: Tensor) -> Tensor:
-        return self.reward(achieved, desired) >= self.reward(desired, desired)
+    def _needs_own_ending(self, task: GoalTask, device: torch.device) -> bool:
+        """With a reward in tensors, the host's `compute_terminated` is left out if real steps will tell the same."""
+        if task.compute_terminated is None or self.on_host or not task.on_host or device.type == "meta":
+            return task.compute_terminated is not None
+        achieved, desired = _approaching(task.achieved[:_PROBE_ROWS], task.desired[:_PROBE_ROWS])
+        ends, pays_most = task.compute_terminated(achieved, desired).bool(), self.reward(desired, desired)
+        return bool(ends.any()) and not ends.equal(self.reward(achieved, desired) >= pays_most)
 
-    def _note_whether_success_ends_episodes(self, window: Window) -> None:
-        """Many tasks end at their goal without a function that says so. Their real steps show it."""
-        obs = window.store.fields.tensors["obs"]
-        succeeded = self._succeeded(obs[ACHIEVED][window.slots[:, 1]], obs[DESIRED][window.slots[:, 0]])
-        self.ends_on_success.logical_or_((succeeded & window.terminal[:, 0]).any())
+    def _note_real_endings(self, window: Window) -> None:
+        reward, terminal = self._real_rewards(window.store, window.slots[:, 0]), window.terminal[:, 0]
+        self.best_running.clamp_(min=torch.where(terminal, -math.inf, reward).max())
+        self.best_ending.clamp_(min=torch.where(terminal, reward, -math.inf).max())
+
+    def _real_rewards(self, store: Store, slots: Tensor) -> Tensor:
+        obs = store.fields.tensors["obs"]
+        return self.reward(obs[ACHIEVED][store.moved(slots, torch.ones_like(slots))], obs[DESIRED][slots])
 
     def _call(self, name: str, achieved: Tensor, desired: Tensor) -> Tensor:
         result = self._functions[name](achieved, desired)

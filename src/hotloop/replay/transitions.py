@@ -223,6 +223,12 @@ class TransitionReplay(CheckedReplay):
         stores = (self.online,) if self.dataset is None else (self.online, self.dataset)
         return max(float(store.lanes.rewards.abs().max()) for store in stores)
 
+    def check_goal_rewards(self) -> None:
+        """With hindsight, warn if stored rewards are not those of its function. This reads the device."""
+        for store in (self.online, self.dataset):
+            if self.relabeller is not None and store is not None:
+                self.relabeller.check_stored_rewards(store)
+
     def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """A run may go on with priorities switched on or off. In format 1, a uniform replay had a tree too."""
         names = [f"{prefix}sampler.{name}" for name in ("leaves", "sums", "largest")]
