@@ -32,6 +32,8 @@ class Target:
         return on_card if self.is_card else in_rehearsal
 
     def trainer(self, env, algorithm, **options):
+        if os.environ.get("HOTLOOP_NO_COMPILE") and not self.is_card:  # CI's tests compile each agent already
+            options["compile"] = False
         return hl.Trainer(env, algorithm, device=self.device, capture=self.graph_type, progress=False, **options)
 
     def seconds(self, work):

@@ -16,7 +16,10 @@ from learning import EVALUATION_SEED
 from timing import machine, microseconds_per_call
 
 import hotloop as hl
+from hotloop.graphs.shortcuts import as_on_a_card
+from hotloop.graphs.tape import Tracer
 from hotloop.system.ranks import ALONE
+from hotloop.testing.recorded import Recorded
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from ppo_on_the_device import ENV, NUM_ENVS, SETTINGS
@@ -31,6 +34,23 @@ def rollouts():
         turns[env] = hl.Trainer(env, hl.PPO(), num_envs=count, device="cpu", progress=False).engine.collector.step
     rates = [sizes[env] / taken * 1e6 for env, taken in microseconds_per_call(turns, 128, 9).items()]
     yield f"| {rates[0]:,.0f} | {rates[1]:,.0f} | {rates[1] / rates[0]:.0f} |"
+
+
+def launches():
+    """The operations in PPO's `prepare`, each of which is about one launch on a card, and the warm-up of a rollout."""
+    for count in (8, 4096):
+        trainer = hl.Trainer(ENV, hl.PPO(), num_envs=count, device="cpu", progress=False)
+        tracer = Tracer("prepare")
+        with as_on_a_card(), tracer.watching():
+            trainer.agent.prepare()
+        yield f"| prepare, {count} environments | {sum(not operation.is_view for operation in tracer.tape)} |"
+    with as_on_a_card():
+        trainer = hl.Trainer(ENV, hl.PPO(rollout_steps=2048), capture=Recorded, device="cpu", progress=False)
+        collector, start, steps = trainer.engine.collector, time.process_time(), 0
+        while not collector.captured_step.graphs:
+            collector.take_steps(16)
+            steps += 16
+    yield f"| The first graph of a rollout of 2,048 steps | {time.process_time() - start:.2f} s, {steps} steps |"
 
 
 def score(act):
@@ -137,7 +157,7 @@ def precision():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rollouts, solve, ranks, rank, precision)}
+    parts = {part.__name__: part for part in (rollouts, launches, solve, ranks, rank, precision)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     torch.set_num_threads(1)

@@ -12,7 +12,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inh
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, instead of skipping, cases that need CUDA")
-    parser.addoption("--compile-all", action="store_true", help="run the cases marked slow too, which use Inductor")
+    parser.addoption("--compile-all", action="store_true", help="run the cases marked slow or exhaustive too")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.cuda)
         elif item.get_closest_marker("slow") and not everything:
             item.add_marker(pytest.mark.skip(reason="slow on a CPU: set HOTLOOP_SLOW_TESTS=1"))
+        elif item.get_closest_marker("exhaustive") and not config.option.compile_all:
+            item.add_marker(pytest.mark.skip(reason="repeats a slow check on more cases: pass --compile-all"))
 
 
 @pytest.fixture

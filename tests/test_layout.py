@@ -15,7 +15,7 @@ from hotloop.agents import BUILT_IN
 ROOT = Path(hotloop.__file__).parent
 FILES = {".".join(file.relative_to(ROOT.parent).with_suffix("").parts): file for file in ROOT.rglob("*.py")}
 FLOORS = [
-    {"errors", "module", "trees"},
+    {"errors", "interrupts", "module", "trees"},
     {"settings"},
     {"graphs", "spaces", "values", "losses"},
     {"system"},
@@ -80,7 +80,10 @@ def algorithms_named(source):
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isalnum():
             words.append(node.value)
     return {
-        name for name in BUILT_IN for word in words if re.search(rf"{name}|(?<![a-z]){name.lower()}(?![a-z])", word)
+        name
+        for name in BUILT_IN
+        for word in words
+        if re.search(rf"(?<![A-Z]){name}|(?<![a-z]){name.lower()}(?![a-z])", word)
     }
 
 

@@ -3,6 +3,7 @@
 from hotloop import envs, errors, flow, losses, nets, optim, planning, runtime, spaces, values
 from hotloop.agents import DQN, FMQ, MPC, PPO, SAC
 from hotloop.data import OfflineDataset, load_dataset
+from hotloop.envs.checking import check_env
 from hotloop.errors import HotloopError, HotloopWarning
 from hotloop.graphs.capture import capture
 from hotloop.io.metrics import load_metrics
@@ -30,6 +31,7 @@ __all__ = [
     "Trainer",
     "TransitionReplay",
     "capture",
+    "check_env",
     "envs",
     "errors",
     "evaluate",

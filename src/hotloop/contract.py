@@ -92,7 +92,7 @@ class Step(NamedTuple):
     next_obs: Tree  # the true successor, also at the end of an episode
     terminated: Tensor
     truncated: Tensor
-    valid: Tensor  # False on an autoreset's filler row
+    valid: Tensor  # False on an autoreset's filler row, and on a dropped step, which is also truncated
     next_legal: Tensor | None
     extras: Tree  # whatever `act` kept
 
@@ -243,6 +243,9 @@ class Settings(Checked):
 
     default_num_envs: ClassVar[int] = 1
     learning_only: ClassVar[tuple[str, ...]] = ()  # settings that may hold code, but that a policy does not need
+    only_at_start: ClassVar[tuple[str, ...]] = ()  # settings whose change could do nothing for a run that is resumed
+    inputs_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that say what the weights read, and so cannot change
+    units_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that come with saved weights, unless they are given
 
     def abilities(self, has_rewards: bool) -> Abilities:
         """`has_rewards` is False for demonstrations without them."""

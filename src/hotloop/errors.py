@@ -55,6 +55,10 @@ class CheckpointError(HotloopError, RuntimeError):
     """Saved state is damaged, foreign or too new, or cannot be written."""
 
 
+class ChangeError(SettingError, CheckpointError):
+    """A saved run cannot go on with a changed setting."""
+
+
 class DatasetError(HotloopError, ValueError):
     """A dataset is damaged, of an unknown layout, or does not fit its environment."""
 

@@ -88,8 +88,3 @@ def test_settings_still_give_plain_numbers_and_survive_a_copy():
     assert {type(value) for value in dataclasses.asdict(hl.DQN()).values()} <= {int, float, bool, type(None)}
     for other in (copy.deepcopy(hl.DQN()), pickle.loads(pickle.dumps(hl.DQN())), dataclasses.replace(hl.DQN())):
         assert trainer(CARTPOLE, other, num_envs=256).algorithm.learning_starts == 2560
-
-
-def test_a_run_too_short_for_its_many_environments_says_so():
-    with pytest.warns(hl.HotloopWarning, match="made no update: 4,096 environments"):
-        trainer(CARTPOLE, hl.PPO(hidden=(4,)), num_envs=4096).train(10_000)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from toys import assert_same
+from toys import assert_same, random_play, small_dqn, small_sac, trainer
 
 import hotloop as hl
 from hotloop.cli import main
@@ -29,6 +29,8 @@ def interrupted(monkeypatch):
         rows, write = itertools.count(1), RunFolder.write
         with monkeypatch.context() as patch, pytest.raises((Killed, SystemExit)) as leaving:
             patch.setattr(RunFolder, "write", lambda *args: (write(*args), next(rows) == row and interrupt()))
+            if interrupt is kill:  # which leaves no time to save
+                patch.setattr(hl.Trainer, "_save_on_the_way_out", lambda *args: None)
             sys.exit(main(shlex.split(line)))
         return getattr(leaving.value, "code", None)
 
@@ -82,17 +84,18 @@ def test_a_failed_environment_still_saves(capsys, interrupted, dqn):
     assert "Saved 10 steps" in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("default:The run goes on")
 def test_flags_that_contradict_the_run_are_refused_or_honoured(cli, refusal, fmq):
     cli(f"train {fmq} --run-dir run")
     record = Path("run/run.toml").read_text("utf-8")
     assert "--resume" in refusal(f"train {fmq} --run-dir run")
     for words, cause in {
-        "--lr 0.5": "lr = 0.001",
-        "--gamma 0.9": "gamma = 0.99",
-        "--chunk 1": "chunk = 2",  # the default, but typed
+        "--hidden 9": "hidden from [8] to [9]",
+        "--chunk 1": "chunk from 2 to 1",  # the default, but typed
         "--seed 1": "seed = 0",
         "--seeds 0 1": "seeds = None",
-        "--num-envs 2": "num_envs = 1",
+        "--start-from other": "start_from = None",
+        "--dataset a --dataset=b": "given twice",
         "--dataset other": "dataset = ",
         "--clip-actions": "clip_actions = False",
         "--steps 4": "8 steps",
@@ -105,9 +108,12 @@ def test_flags_that_contradict_the_run_are_refused_or_honoured(cli, refusal, fmq
     cli("train --resume --run-dir run --steps 11 --log-every 1")
     assert list(hl.load_metrics("run")["steps"][-4:]) == [8, 9, 10, 11]
     Path("run/run.toml").write_text(record.replace("gamma = 0.99", "gamma = 0.5"), "utf-8")
-    assert "gamma = 0.99" in refusal("train --resume --run-dir run")
+    printed = cli("train --resume --run-dir run --steps 12 --lr 0.25 --num-envs 2").err
+    assert "gamma = 0.5" in printed and "num_envs from 1 to 2" in printed
+    settings = hl.load_policy("run").algorithm
+    assert (settings.gamma, settings.lr) == (0.5, 0.25) and "lr = 0.25" in Path("run/run.toml").read_text("utf-8")
     Path("run/run.toml").unlink()
-    assert "Saved 8 updates of pretraining and 11 steps" in cli("train --resume --run-dir run --episodes 0").err
+    assert "Saved 8 updates of pretraining and 13 steps" in cli("train --resume --run-dir run --episodes 0").err
 
 
 def test_a_module_is_imported_only_if_the_user_names_it_or_its_file(cli, refusal, monkeypatch, tmp_path):
@@ -132,3 +138,28 @@ def test_a_runs_record_replays_it_from_anywhere(cli, fmq, demos, monkeypatch, tm
     cli("train --config first/run.toml --run-dir second")
     assert_same_runs("first", "second")
     assert Path("first/run.toml").read_bytes() == Path("second/run.toml").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:This run will not repeat")
+def test_fine_tuning_the_best_policy_on_another_task_is_one_line(cli, dqn):
+    cli(f"train {dqn} --eval-every 15 --eval-episodes 1 --run-dir first")
+    cli("train dqn CartPole-v1 --start-from first/best --steps 5 --episodes 0 --run-dir second")
+    assert_same(*(hl.load_policy(path).controller.network.state_dict() for path in ("first/best", "second")))
+    assert "Saved 5 steps" in cli("train --resume --run-dir second").err
+
+
+def test_eval_of_a_run_that_had_no_environment_asks_for_one(cli, refusal, demos):
+    cli(f"train fmq --dataset {demos} --pretrain-updates 2 --hidden 8 --run-dir run")
+    assert "dataset alone" in (message := refusal("eval run")) and "--env" in message
+
+
+def test_the_record_of_a_run_from_python_repeats_it_or_names_what_it_cannot(cli, refusal, dqn):
+    cli(f"train {dqn} --run-dir source")
+    options = {"start_from": "source", "eval_env": "CartPole-v1", "eval_every": 10, "eval_episodes": 1}
+    trainer("hotloop/CartPole-v1", small_dqn(hidden=(8,)), run_dir="first", checkpoint_every=30, **options).train(30)
+    cli("train --config first/run.toml --run-dir second")
+    assert_same_runs("first", "second")
+    assert "one save" in refusal(f"train {dqn} --resume --run-dir first/checkpoint")
+    trainer("Pendulum-v1", small_sac(), dataset=random_play(), run_dir="mixed").train(1)
+    assert "dataset was a Python object" in refusal("train --config mixed/run.toml")
+    cli(f"train {dqn} --start-from source --seeds 0 1 --run-dir seeds")

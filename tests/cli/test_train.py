@@ -47,7 +47,6 @@ def test_every_option_of_the_trainer_and_the_reader_is_a_flag():
         "algorithm",
         "total_steps",
         "on_log",
-        "eval_env",
     }
     assert inspect.signature(hl.load_dataset).parameters.keys() - set(READING) == {"path", "env"}
 
@@ -139,7 +138,7 @@ def test_doctor(cli):
     assert (rows["kernels"], rows["self-check"], rows["hotloop"]) == ("Numba", "passed", hl.__version__)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive  # the rehearsal of the GPU script runs it too
 def test_the_full_doctor_compares_every_agent_captured_with_eager(cli):
     rows = dict(line.split(maxsplit=1) for line in cli("doctor --full --device cpu").out.splitlines())
     assert all(rows[name].startswith("passed") for name in CASES) and "says nothing of a card" in rows["graphs"]

@@ -1,4 +1,5 @@
 import shlex
+from functools import partial
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -90,3 +91,12 @@ def test_bench_takes_the_arguments_of_train_and_writes_nothing(cli, fmq, tmp_pat
     times = {line.split()[0]: float(line.split()[1].replace(",", "")) for line in lines[4:10]}
     assert lines[0].startswith("Pretraining") and "one graph" in lines[-1] and not list(tmp_path.iterdir())
     assert times.pop("transfer") == 0 and min(times.values()) > 0 and len(times) == 5
+
+
+def test_a_plot_keeps_runs_of_different_factories_apart(cli, monkeypatch):
+    curves = []
+    monkeypatch.setattr("hotloop.cli.plot.plot_runs", lambda found, *args: curves.extend(found))
+    for seed, length in enumerate((3, 3, 5)):
+        trainer(partial(Counter, length), small_dqn(), seed=seed, run_dir=f"run{seed}").train(30)
+    cli("plot run0 run1 run2")
+    assert [(name, len(runs)) for name, runs in curves] == [("run0, run1", 2), ("run2", 1)]

@@ -151,3 +151,28 @@ def test_a_dead_engine_is_a_prompt_error_and_the_run_can_be_saved(tmp_path, vict
     run.save(tmp_path)
     with pytest.warns(hl.HotloopWarning, match="restart"), hl.Trainer.load(tmp_path, device="cpu") as resumed:
         assert resumed.train(10)["steps"] == run.steps + 10
+
+
+def test_an_id_of_your_own_has_the_actions_and_the_skip_of_vizdooms_wrapper(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    basic = make_env(f"vizdoom.gymnasium_wrapper:{BASIC}", device="cpu")
+    basic.close()
+    own = {"scenario_config_file": "basic.cfg", "frame_skip": 7, "max_buttons_pressed": 2}
+    spec = gym.envs.registration.EnvSpec("VizdoomMine-v0", gym.spec(BASIC).entry_point, max_episode_steps=3, kwargs=own)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    ours, theirs = make_env(spec.id, device="cpu"), gym.make(spec.id).unwrapped
+    theirs.close()
+    assert ours.action_space == theirs.action_space != basic.action_space
+    assert ours._combinations.tolist() == [row.tolist() for row in theirs.button_map]
+    _, outcome = play(ours, torch.zeros(3, 1, dtype=torch.int64))
+    assert outcome.reward.item() == -7 and outcome.truncated.item()
+
+
+def test_a_game_in_the_working_folder_is_found(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "doom.wad").symlink_to(Path(vizdoom.root_path, "freedoom2.wad"))
+    (tmp_path / "maps").mkdir()
+    config = Path(vizdoom.scenarios_path, "basic.cfg").read_text() + "\ndoom_game_path = doom.wad\n"
+    (tmp_path / "maps/mine.cfg").write_text(config)
+    frames, _ = play(Doom("maps/mine.cfg", device="cpu"), torch.zeros(1, 1, dtype=torch.int64))
+    assert frames.any()

@@ -97,8 +97,7 @@ class Graded(gym.Wrapper):
 def test_sb3_trains_and_is_not_rebuilt_for_evaluation():
     run = trainer(vec_env("dummy", COUNTERS), small_dqn())
     assert run.train(48)["episode_length"] == pytest.approx(48 / 20)
-    with pytest.raises(EnvError, match="Pass a second"):
-        run.evaluate(1)
+    assert len(run.evaluate(1).returns) == 1
 
 
 @pytest.mark.filterwarnings("error:EnvPool seeds", "ignore:.*precision lowered")

@@ -22,6 +22,10 @@ def without_inductor(monkeypatch):
     monkeypatch.setattr(compiled, "compile_fx", lambda graph, *_: graph)
 
 
+def cases_with(*usual):
+    return [name if name in usual else pytest.param(name, marks=pytest.mark.exhaustive) for name in CASES]
+
+
 def weights(run):
     return run.policy.controller.state_dict()
 
@@ -37,13 +41,13 @@ def assert_compiled_agrees_with_eager(name, device, folder):
     assert {name: rows["fused"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5, nan_ok=True)
     if not name.endswith("host"):
         fused.save(folder)
-        resumed = hl.Trainer.load(folder, device=device, progress=False)
+        resumed = hl.Trainer.load(folder, device=device, compile=False)
         resumed.train(), fused.train()
         assert gradient_error(resumed, fused) < GRADIENT_TOLERANCE
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", cases_with("dqn", "ppo", "sac", "fmq", "mpc"))
 def test_compiled_agrees_with_eager_and_its_checkpoint_moves_freely(device, name, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or convolutions agree only to three digits
     assert_compiled_agrees_with_eager(name, device, tmp_path)
@@ -128,7 +132,7 @@ def test_an_operation_with_a_list_among_its_results_is_run_anew_on_every_call(wi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", cases_with("dqn", "ppo"))
 def test_inductor_generates_cuda_kernels_that_build_for_an_h100(name, monkeypatch):
     pytest.importorskip("triton")
     from hotloop.graphs.cuda_codegen import generate_for_cuda

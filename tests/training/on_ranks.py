@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from toys import random_play, small_dqn, small_fmq, small_mpc, small_ppo, small_sac, trainer
+from toys import Counter, random_play, small_dqn, small_fmq, small_mpc, small_ppo, small_sac, trainer
 
 import hotloop as hl
 from hotloop.errors import RankError
@@ -81,6 +81,27 @@ def refusals():
     (FOLDER / f"stopped-{RANK}").write_text(str(run.steps))
 
 
+class Failing(Counter):
+    def step(self, action):
+        if RANK == 1 and self.obs[0] == 21:
+            raise EOFError("the simulator died")
+        return super().step(action)
+
+
+def failures_on_one_rank():
+    """Both ranks must end, with a checkpoint."""
+    runs = {
+        "simulator": trainer(Failing(99), small_ppo(minibatch_size=8), run_dir=FOLDER / "simulator"),
+        "on_log": trainer(Counter, small_dqn(), run_dir=FOLDER / "on_log", log_every=50),
+    }
+    runs["on_log"].on_log = lambda row: runs["on_log"].save(FOLDER / "never")
+    for name, run in runs.items():
+        try:
+            run.train(10**6)
+        except (EOFError, RankError) as error:
+            (FOLDER / f"{name}-{RANK}").write_text(f"{run.steps} {error}")
+
+
 def lose_a_rank():
     run = trainer("hotloop/CartPole-v1", small_ppo(), run_dir=FOLDER / "lost", checkpoint_every=128, total_steps=10**6)
     run.train(300)
@@ -100,4 +121,5 @@ one_gradient()
 late_optimisers()
 sums()
 refusals()
+failures_on_one_rank()
 lose_a_rank()

@@ -85,6 +85,15 @@ def test_different_settings_are_refused_and_one_rank_stops_all(folder):
         assert (folder / f"stopped-{rank}").read_text() == "128"
 
 
+@pytest.mark.parametrize(
+    ("name", "rank", "cause"), [("simulator", 1, "64 the simulator died"), ("on_log", 0, "50 save needs every rank")]
+)
+def test_a_failure_on_one_rank_stops_and_saves_both(folder, name, rank, cause):
+    assert (folder / f"{name}-{rank}").read_text().startswith(cause)
+    assert "Another rank has failed" in (folder / f"{name}-{1 - rank}").read_text()
+    assert hl.load_policy(folder / name, device="cpu").act([0.0]) in (0, 1)
+
+
 def test_a_lost_rank_stops_the_other_and_leaves_a_checkpoint_whose_policy_opens_anywhere(folder):
     assert "Another rank has died" in (folder / "survivor").read_text()
     assert hl.load_policy(folder / "lost/checkpoint", device="cpu").act([0.0] * 4) in (0, 1)

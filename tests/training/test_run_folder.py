@@ -47,7 +47,7 @@ def test_periodic_evaluation_keeps_the_best_policy_and_disturbs_nothing(tmp_path
 
 @pytest.mark.parametrize(
     ("end", "raised", "saved_at"),
-    [(signal.SIGTERM, SystemExit, 480), (signal.SIGINT, KeyboardInterrupt, 480), (None, ZeroDivisionError, 320)],
+    [(signal.SIGTERM, SystemExit, 480), (signal.SIGINT, KeyboardInterrupt, 480), (None, ZeroDivisionError, 480)],
     ids=["SIGTERM", "Ctrl-C", "crash"],
 )
 def test_a_stopped_run_goes_on_with_no_row_lost_or_doubled(tmp_path, end, raised, saved_at):

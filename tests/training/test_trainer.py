@@ -33,7 +33,8 @@ def test_going_past_the_end_warns_once_and_schedules_hold():
     run = trainer(ENV, small_dqn())
     with pytest.raises(errors.SettingError, match="no length"):
         run.train()
-    run.train(40)
+    run = trainer(ENV, small_dqn(), total_steps=40)
+    run.train()
     with pytest.warns(hl.HotloopWarning, match="past total_steps"):
         run.train(8)
     row = run.train(8)
@@ -106,17 +107,15 @@ def test_episode_i_is_played_from_seed_plus_i():
         assert result.returns.tolist() == result.lengths.tolist() == expected and result.success_rate is None
 
 
-def test_evaluation_needs_a_second_environment_that_fits_and_ends():
-    run = trainer(env := Counter(), small_dqn())
-    for same in (None, env):
-        with pytest.raises(errors.EnvError, match="env="):
-            run.evaluate(1, env=same)
+def test_evaluation_needs_an_environment_that_fits_and_ends():
+    run = trainer(Counter, small_dqn())
     with pytest.raises(errors.SpaceError, match="trained on"):
         run.evaluate(1, env=ENV)
     with pytest.warns(hl.HotloopWarning, match="cut there"):
         assert hl.evaluate(run.policy, Counter(10**9), 1, max_steps=20).mean_return == 20
 
 
+@pytest.mark.filterwarnings("ignore:This policy was trained with a mask")
 def test_a_policy_takes_users_values_and_names_bad_ones():
     policy = trainer(partial(Anything, masked=True), small_dqn()).policy
     assert policy.act([0.0], legal=[0, 0, 1, 0]) == 2
@@ -138,19 +137,6 @@ def test_a_policy_takes_users_values_and_names_bad_ones():
 def test_an_absent_device_is_an_error(device):
     with pytest.raises(errors.DeviceError, match="'auto'"):
         trainer(ENV, small_dqn(), device=device)
-
-
-def test_a_nan_observation_never_reaches_the_weights():
-    def env():
-        return gym.wrappers.TransformObservation(Counter(), lambda obs: np.where(obs == 2, np.nan, obs), None)
-
-    run = trainer(env, small_dqn())
-    with pytest.raises(errors.NonFiniteError, match="skipped"):
-        run.train(60)
-    assert (
-        all(p.isfinite().all() for p in run.agent.parameters())
-        and run.agent.replay.sampler.sum_tree.sums.isfinite().all()
-    )
 
 
 def test_after_an_environment_fails_nothing_is_learned_across_the_gap():

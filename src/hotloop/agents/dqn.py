@@ -8,7 +8,9 @@ import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor
 
+from hotloop.agents.advice import require_actions
 from hotloop.agents.off_policy import off_policy_defaults, transition_replay
+from hotloop.agents.survey import Survey, pooled_keys
 from hotloop.contract import (
     Abilities,
     Agent,
@@ -24,7 +26,7 @@ from hotloop.contract import (
     checked_result,
     settings_for_run,
 )
-from hotloop.errors import SpaceError, warn
+from hotloop.errors import warn
 from hotloop.graphs.cuda import concurrently
 from hotloop.losses import quantile_loss, td_loss, td_target
 from hotloop.module import Module
@@ -33,6 +35,7 @@ from hotloop.nets.encoders import Encoder, EncoderFactory, has_image
 from hotloop.nets.frames import empty_stacks, join_frames, push_frame
 from hotloop.nets.mlp import MLP, CustomHead, HeadFactory
 from hotloop.nets.modes import eval_mode
+from hotloop.nets.normalizers import FeatureMoments, ObservationNormalizer, SparingMoments
 from hotloop.optim import Adam, Optimizer, frozen_copy, linear, polyak_update, updates_due
 from hotloop.replay.hindsight import Hindsight
 from hotloop.replay.transitions import Transitions
@@ -48,7 +51,7 @@ from hotloop.settings import (
     fill_defaults,
     suggesting_names,
 )
-from hotloop.spaces.structure import example_of, is_image, stacked_space
+from hotloop.spaces.structure import category_counts, example_of, is_image, stacked_space
 from hotloop.trees import Tree
 
 VECTOR_DEFAULTS: dict[str, Any] = {"lr": 1e-3, "batch_size": 128, "hidden": (128, 128)}
@@ -107,6 +110,8 @@ class DQN(Settings):
     """Multiplies rewards for learning. Returns and values are still reported unscaled."""
     quantiles: Count | None = None
     """Learn this many quantiles of the return instead of its mean."""
+    normalize_observations: bool | None = None
+    """Standardise vector observations. None does so only for badly scaled features, and not for your own encoder."""
     frame_stack: Count | None = None
     """Observations that the network sees at once: 1, or 4 for a lone greyscale image."""
     dataset_share: Fraction = 0.5
@@ -119,6 +124,7 @@ class DQN(Settings):
     """A function from the numbers of features and outputs to a module, in the place of the MLP after the encoder."""
 
     learning_only: ClassVar = ("hindsight",)
+    units_of_weights: ClassVar = ("reward_scale",)
 
     def abilities(self, has_rewards: bool) -> Abilities:
         return Abilities(takes_dataset=True, relabels_goals=bool(self.hindsight))
@@ -157,14 +163,17 @@ class QNetwork(Module):
 
     def __init__(self, settings: DQN, spec: Spec) -> None:
         super().__init__()
-        if not isinstance(spec.action_space, Discrete):
-            raise SpaceError(
-                f"DQN needs Discrete actions, but these are {type(spec.action_space).__name__}. "
-                "Use SAC or PPO, or discretise them with a wrapper."
-            )
+        require_actions(spec, "DQN", Discrete)
         s = settings.resolved(spec)
-        self.actions, self.dueling, self.quantiles = int(spec.action_space.n), s.dueling, s.quantiles
+        self.actions, self.dueling, self.quantiles = int(category_counts(spec.action_space)[0]), s.dueling, s.quantiles
         self.is_stacked = s.frame_stack > 1
+        self.is_sparing = s.normalize_observations is None
+        self.normalizer = ObservationNormalizer(
+            spec.observation_space,
+            vectors=s.encoder is None if self.is_sparing else s.normalize_observations,
+            moments=SparingMoments if self.is_sparing else FeatureMoments,
+            pooled=pooled_keys(s.hindsight),
+        )
         self.encoder = Encoder(stacked_space(spec.observation_space, s.frame_stack), s.encoder)
         features, outputs = self.encoder.features, (self.actions + self.dueling) * (self.quantiles or 1)
         self.head = (
@@ -174,6 +183,7 @@ class QNetwork(Module):
         )
 
     def forward(self, obs: Tree) -> Tensor:
+        obs = self.normalizer(obs)
         q = self.head(self.encoder(join_frames(obs) if self.is_stacked else obs))
         if self.quantiles:
             q = q.unflatten(1, (-1, self.quantiles))
@@ -184,6 +194,21 @@ class QNetwork(Module):
 
     def expected(self, q: Tensor) -> Tensor:
         return q.mean(-1) if self.quantiles else q
+
+    def make_target(self) -> "QNetwork":
+        """A frozen copy that reads this network's normaliser, and so saves none of its own."""
+        target = frozen_copy(self)
+        del target.normalizer
+        vars(target)["normalizer"] = self.normalizer
+        return target
+
+    def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Format 1 had no normaliser. Its networks get one that changes nothing, and never measures."""
+        if self.is_sparing and "normalizer" in self._modules:
+            for name, part in self.normalizer.named_modules(prefix=f"{prefix}normalizer"):
+                if isinstance(part, SparingMoments) and f"{name}.count" not in state:
+                    state |= SparingMoments(tuple(part.mean.shape)).state_dict(prefix=f"{name}.")
+                    state[f"{name}.in_format_1"] = torch.tensor(True)
 
 
 class DQNController(Controller):
@@ -240,9 +265,10 @@ class DQNAgent(Agent):
         self.controller = self.settings.controller(spec)
         self.add_networks(spec)
         self.to(run.device)
-        self.target = frozen_copy(self.controller.network)
+        self.target = self.controller.network.make_target()
         self.optimizer = self.make_optimizer()
         self.replay = transition_replay(self.settings, spec, run)
+        self.survey = Survey(self.controller.network.normalizer, self.replay.online, self.replay.dataset)
         self._warned_of_divergence = False
 
     def make_optimizer(self) -> Optimizer:
@@ -267,6 +293,7 @@ class DQNAgent(Agent):
     def due(self, clock: Clock) -> Iterator[Work]:
         s = self.settings
         for number in updates_due(clock, s.learning_starts, s.updates_per_step):
+            yield from self.survey.before_update(number)
             yield from self.replay.before_update(s.batch_size)
             yield self.update
             if (number + 1) % s.target_interval == 0:

@@ -5,12 +5,14 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hotloop.agents.off_policy import transition_replay, warn_of_untrained_networks
+from hotloop.agents.survey import Survey, pooled_keys
 from hotloop.contract import (
     Agent,
     Clock,
@@ -29,7 +31,7 @@ from hotloop.nets.distributions import bounded_action_size
 from hotloop.nets.encoders import Encoder
 from hotloop.nets.frames import empty_stacks, join_frames, push_frame, shift_images
 from hotloop.nets.normalized import NormalizedResNet
-from hotloop.nets.normalizers import RunningMoments
+from hotloop.nets.normalizers import ObservationNormalizer, RunningMoments, SparingMoments
 from hotloop.optim import Adam, Optimizer, frozen_copy, polyak_update, updates_due
 from hotloop.optim.adam import Parameters
 from hotloop.replay.transitions import Transitions
@@ -49,6 +51,7 @@ PUBLISHED: dict[str, Any] = {
 LOG_STD_RANGE = (-10.0, 2.0)
 ATOMS, LARGEST_VALUE = 101, 5.0  # a critic's support, in scaled rewards
 LONGEST_HOLD = 16  # steps for which exploration keeps its noise
+BATCH_NORM_GAIN = 1e-5**-0.5  # what it multiplies a feature by that does not vary
 
 
 def defaults_for(num_envs: int, sees_images: bool) -> dict[str, Any]:
@@ -75,6 +78,13 @@ class FlashSACController(Controller):
         s, space = settings, spec.observation_space
         self.actions, self.frame_stack = bounded_action_size(spec.action_space, "SAC"), s.frame_stack
         self.example, self.distribution = example_of(space), s.make_distribution(spec.action_space)
+        # BatchNorm copes with usual scales, but not with a huge offset, a tiny deviation or none.
+        self.normalizer = ObservationNormalizer(
+            space,
+            vectors=s.normalize_observations,
+            moments=partial(SparingMoments, still_scale=BATCH_NORM_GAIN),
+            pooled=pooled_keys(s.hindsight),
+        )
         self.encoder = Encoder(stacked_space(space, s.frame_stack), s.encoder)
         features, width, blocks = self.encoder.features, s.hidden[0], len(s.hidden)
         self.actor = NormalizedResNet(1, features, max(1, width // 2), blocks, self.distribution.size)
@@ -123,7 +133,7 @@ class FlashSACController(Controller):
         return self.q_values(features, action).amin(0) * self.reward_divisor
 
     def inputs(self, obs: Tree) -> Tree:
-        return obs if self.frame_stack == 1 else join_frames(obs)
+        return self.normalizer(obs) if self.frame_stack == 1 else join_frames(self.normalizer(obs))
 
     def q_values(self, features: Tensor, action: Tensor) -> Tensor:
         """[critics, rows], in scaled rewards, by BatchNorm's running statistics."""
@@ -154,6 +164,7 @@ class FlashSACAgent(Agent):
         self.actor_optimizer = self.make_optimizer((name, p) for name, p in self.named_parameters() if p in of_actor)
         self.critic_optimizer = self.make_optimizer((n, p) for n, p in self.named_parameters() if p not in of_actor)
         self.replay, self.rng = transition_replay(s, spec, run), Rng(derive_seed(run.seed, "noise"), run.device)
+        self.survey = Survey(controller.normalizer, self.replay.online, self.replay.dataset)
         if self.replay.dataset is not None:  # it may hold returns that the agent has yet to meet
             self.largest_return.copy_(self.replay.dataset.largest_return(s.gamma))
 
@@ -171,6 +182,8 @@ class FlashSACAgent(Agent):
         self.replay.observe(step._replace(reward=reward))
         counted = step.valid & reward.isfinite()
         so_far = self.settings.gamma * self.running_return + torch.where(counted, reward, 0)
+        came_trained = self.controller.has_learned & (self.returns.count == 0)  # its critics know their old units
+        self.largest_return.clamp_(min=came_trained * LARGEST_VALUE * self.controller.reward_divisor)
         self.returns.update(so_far, counted)
         self.running_return.copy_(torch.where(step.terminated | step.truncated, 0, so_far))
         self.largest_return.clamp_(min=so_far.abs().max())
@@ -192,6 +205,7 @@ class FlashSACAgent(Agent):
     def due(self, clock: Clock) -> Iterator[Work]:
         s = self.settings
         for number in updates_due(clock, s.learning_starts, s.updates_per_step):
+            yield from self.survey.before_update(number)
             yield from self.replay.before_update(s.batch_size)
             yield self.update if number % s.actor_interval == 0 else self.update_critics
 

@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
 
+from hotloop.agents.advice import require_actions
 from hotloop.agents.off_policy import off_policy_defaults
+from hotloop.agents.survey import Survey
 from hotloop.contract import (
     Abilities,
     Agent,
@@ -22,9 +25,10 @@ from hotloop.contract import (
     Step,
     Work,
     checked_result,
+    on_host,
     settings_for_run,
 )
-from hotloop.errors import SettingError
+from hotloop.errors import SettingError, warn
 from hotloop.flow import batches
 from hotloop.flow.networks import Actor, Critics
 from hotloop.flow.particles import Reward, differentiating, gradient
@@ -118,7 +122,7 @@ class FMQ(Settings):
     reward_scale: Positive | None = None
     """Multiplies rewards for learning: 1 over their root mean square. Values are still reported unscaled."""
     normalize_observations: bool = True
-    """Standardise vectors by the dataset, or without one, by the steps before the first update."""
+    """Standardise vectors by the dataset, or without one, by the replay as it fills."""
     capacity: Count = DefaultCount(100_000)
     """Online transitions that the replay holds, beside the dataset. It grows with many environments."""
     learning_starts: WholeNumber | None = None
@@ -172,6 +176,7 @@ class FMQ(Settings):
         }
 
     def controller(self, spec: Spec) -> "FMQController":
+        require_actions(spec, "FMQ", Box)
         return FMQController(self, spec)
 
     def build(self, spec: Spec, run: Run) -> "FMQAgent":
@@ -192,7 +197,7 @@ class FMQController(Controller):
     def __init__(self, settings: FMQ, spec: Spec) -> None:
         super().__init__()
         self.settings = s = settings.resolved(spec)
-        self.normalizer = ObservationNormalizer(spec.observation_space, vectors=s.normalize_observations, pixels=False)
+        self.normalizer = ObservationNormalizer(spec.observation_space, vectors=s.normalize_observations)
         self.actor = Actor(spec, s.chunk, s.hidden, s.time_features, s.encoder, s.actor_head)
         self.critics: Any = Critics(spec, s.chunk, s.critics, s.hidden, s.encoder, s.critic_head) if s.critics else None
         # Online updates train only the jump to the end, so guidance needs the actor as pretraining left it.
@@ -315,7 +320,10 @@ class FMQAgent(Agent):
         self.add_networks(spec)
         self.to(run.device)
         self.optimizer = self.make_optimizer()
-        self.replay = ChunkReplay(s.capacity, spec, run, chunk=s.chunk, gamma=s.gamma)
+        stored = run if s.critics else replace(run, num_envs=0)  # imitation keeps none of an environment's steps
+        self.replay = ChunkReplay(s.capacity, spec, stored, chunk=s.chunk, gamma=s.gamma)
+        self._warned_of_idle_critics = False
+        self.survey = Survey(self.controller.normalizer, self.replay.online)
         self.rng = Rng(derive_seed(run.seed, "noise"), run.device)
         if s.critics:
             # The anchor is the policy that online updates stay near.
@@ -326,6 +334,11 @@ class FMQAgent(Agent):
 
     def make_optimizer(self) -> Optimizer:
         return Adam(self.named_parameters(), self.settings.lr)
+
+    def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """In format 1, imitation with an environment had a replay too, which stayed empty."""
+        for name in [name for name in state if name.startswith(f"{prefix}replay.online") and not self.settings.critics]:
+            del state[name]
 
     def observe(self, step: Step) -> None:
         self.replay.store(step._replace(reward=self.reward_to_learn(step)))
@@ -346,6 +359,8 @@ class FMQAgent(Agent):
         for number in updates_due(clock, self.settings.learning_starts, self.settings.updates_per_step):
             if number == 0:
                 yield self.begin_online
+            if self.replay.dataset is None:  # a dataset fixes the units, on which the frozen actors rely
+                yield from self.survey.before_update(number)
             yield self.online_update
 
     def due_offline(self, clock: Clock) -> Iterator[Work]:
@@ -365,11 +380,13 @@ class FMQAgent(Agent):
         losses = {"diagonal_loss": diagonal.detach(), "distillation_loss": distillation.detach()}
         return metrics | {"grad_norm": grad_norm} | losses
 
+    @on_host
     def begin_online(self) -> None:
-        polyak_update(self.anchor, self.controller.actor)
-        self.controller.online.fill_(True)
-        if self.replay.dataset is None:
-            self._measure_units()
+        controller = self.controller
+        if self.replay.dataset is None and not (controller.pretrained or controller.online):
+            self._measure_units()  # weights that were trained in another run keep the units that they came with
+        polyak_update(self.anchor, controller.actor)
+        controller.online.fill_(True)
 
     def online_update(self) -> Metrics:
         s, controller = self.settings, self.controller
@@ -434,6 +451,12 @@ class FMQAgent(Agent):
         return td_target(batch.reward * controller.reward_scale, batch.discount, value)
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
+        if metrics.get("critic_loss") == 0 and self.settings.chunk > 1 and not self._warned_of_idle_critics:
+            self._warned_of_idle_critics = True
+            warn(
+                f"The critics have had no window to learn from: every episode ends before chunk={self.settings.chunk} "
+                "steps. Lower chunk."
+            )
         q = {"q_mean": metrics["q_mean"] / float(self.controller.reward_scale)} if "q_mean" in metrics else {}
         return q | {"lr": float(self.optimizer.lr)}
 
@@ -455,7 +478,7 @@ class FMQAgent(Agent):
 
     @torch.no_grad()
     def _measure_units(self) -> None:
-        """Measure the observations and rewards at hand, once, so that the networks' units never move."""
+        """Measure the observations and rewards at hand. The rewards' unit never moves after that."""
         obs, reward, live = self.replay.contents()
         self.controller.normalizer.update(obs, live)
         if self.has_rewards and self.settings.reward_scale is None:

@@ -11,6 +11,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
+from hotloop.agents.advice import require_actions, ways_with_a_dataset
 from hotloop.agents.off_policy import off_policy_defaults
 from hotloop.contract import (
     Abilities,
@@ -133,15 +134,12 @@ class MPC(Settings):
         if has_image(spec.observation_space):
             raise SpaceError(
                 "MPC predicts the next observation value by value, and cannot model images. "
-                "Give it a state vector, or use DQN or PPO."
+                f"Give it a state vector, or use PPO with an environment. {ways_with_a_dataset(spec)}"
             )
+        require_actions(spec, "MPC", Box, Discrete)
         if isinstance(spec.action_space, Discrete):
             return DiscreteController(self, spec, int(spec.action_space.n))
-        if not isinstance(spec.action_space, Box):
-            raise SpaceError(
-                f"MPC needs Box or Discrete actions, but these are {type(spec.action_space).__name__}. "
-                "Use PPO, or turn them into one of those with a wrapper."
-            )
+        assert isinstance(spec.action_space, Box)
         if not (is_bounded := np.isfinite(spec.action_space.high)).all():
             raise SpaceError(
                 f"Action dimension {is_bounded.argmin()} is unbounded, and MPC draws its plans between bounds. "
@@ -274,9 +272,7 @@ class MPCAgent(Agent):
     def __init__(self, settings: MPC, spec: Spec, run: Run) -> None:
         super().__init__()
         if run.dataset is not None and run.dataset.reward is None:
-            raise DatasetError(
-                "MPC learns the reward, and this dataset has none. Add rewards to it, or imitate it with FMQ."
-            )
+            raise DatasetError(f"MPC learns the reward, and this dataset has none. {ways_with_a_dataset(spec)}")
         self.settings = s = settings_for_run(settings, spec, run)
         self.device, self.rows_per_update, self.controller = run.device, s.ensemble * s.batch_size, s.controller(spec)
         self.add_networks(spec)

@@ -7,6 +7,7 @@ of thousands of environments as for one. So more environments get larger updates
 import math
 from typing import Any
 
+from hotloop.agents.advice import ways_with_a_dataset
 from hotloop.contract import Agent, Run, Spec
 from hotloop.errors import DatasetError, SettingError, warn
 from hotloop.optim import Adam, Optimizer
@@ -44,10 +45,13 @@ def off_policy_defaults(
 def transition_replay(settings: Any, spec: Spec, run: Run) -> TransitionReplay:
     """For settings that have every one of their defaults filled in."""
     name = type(settings).__name__
-    if not run.num_envs:
-        raise SettingError(f"{name} learns from a dataset only beside its own steps. Give it an environment too.")
     if not spec.has_rewards:
-        raise DatasetError(f"{name} learns from rewards, and this dataset has none. Add them, or imitate it with FMQ.")
+        raise DatasetError(f"{name} learns from rewards, and this dataset has none. {ways_with_a_dataset(spec)}")
+    if not run.num_envs:
+        raise SettingError(
+            f"{name} learns from a dataset only beside its own steps. Give it an environment too. "
+            + ways_with_a_dataset(spec)
+        )
     return TransitionReplay(
         settings.capacity,
         spec.observation_space,

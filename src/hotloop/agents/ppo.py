@@ -35,6 +35,7 @@ from hotloop.nets.encoders import Encoder, EncoderFactory, has_image
 from hotloop.nets.mlp import MLP, CustomHead, HeadFactory
 from hotloop.nets.modes import eval_mode
 from hotloop.nets.normalizers import ObservationNormalizer, RunningMoments, masked_moments
+from hotloop.nets.sizes import require_room_for_layers
 from hotloop.optim import Adam, Optimizer, linear
 from hotloop.replay.rollout import Rollout
 from hotloop.settings import (
@@ -112,6 +113,7 @@ class PPO(Settings):
     """The same for the critic."""
 
     default_num_envs: ClassVar[int] = 8
+    inputs_of_weights: ClassVar = ("actor_keys", "critic_keys")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -174,6 +176,7 @@ class ActorCritic(Module):
         actor_space = space_with_keys(space, s.actor_keys, "actor_keys")
         critic_space = space_with_keys(space, s.critic_keys, "critic_keys")
         self.encoder = Encoder(actor_space, s.encoder)
+        require_room_for_layers([self.encoder.features + memory_size, 3 * memory_size], setting="memory_size")
         self.gru = nn.GRUCell(self.encoder.features, memory_size) if memory_size else None
         self.feature_size = memory_size or self.encoder.features
         self.critic_encoder = None if critic_space == actor_space else Encoder(critic_space, s.encoder)

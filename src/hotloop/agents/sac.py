@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from hotloop.agents import flash_sac
+from hotloop.agents.advice import require_actions
 from hotloop.agents.off_policy import off_policy_defaults, transition_replay, warn_of_untrained_networks
+from hotloop.agents.survey import pooled_keys
 from hotloop.contract import (
     Abilities,
     Agent,
@@ -38,7 +40,6 @@ from hotloop.optim import Adam, Optimizer, frozen_copy, linear, polyak_update, u
 from hotloop.optim.adam import Parameters
 from hotloop.replay.hindsight import Hindsight
 from hotloop.replay.transitions import Transitions
-from hotloop.replay.windows import ACHIEVED, DESIRED
 from hotloop.settings import (
     Count,
     DefaultCount,
@@ -79,7 +80,7 @@ class SAC(Settings):
     """Transitions per update: 128, or 64 with images. It grows with many environments."""
     capacity: Count | None = None
     """Transitions that the replay holds: a million, or 100,000 with images. It grows with many environments."""
-    learning_starts: WholeNumber = DefaultCount(2_000)
+    learning_starts: WholeNumber = DefaultCount(5_000)
     """Steps before the first update, until which actions are random. It grows with many environments."""
     updates_per_step: Positive = DefaultNumber(1.0)
     """Updates of the critics per transition. It falls with many environments."""
@@ -89,7 +90,7 @@ class SAC(Settings):
     """How many critics. With more than two, the target takes the lower of two random ones, and the actor their mean."""
     target_tau: Fraction = 0.02
     """How far the target critics move towards the critics after each update."""
-    initial_temperature: Positive = 0.3
+    initial_temperature: Positive = 1.0
     """The weight of the entropy at the start. It is then tuned to reach target_entropy."""
     target_entropy: float = -0.5
     """The policy's wanted entropy, for each dimension of the action."""
@@ -106,7 +107,7 @@ class SAC(Settings):
     hindsight: bool | Hindsight = False
     """Relabel goals when sampling. The observations need the keys achieved_goal and desired_goal."""
     normalize_observations: bool = True
-    """Standardise vector observations by running statistics."""
+    """Standardise vector observations by running statistics. The flash recipe does so only for badly scaled ones."""
     frame_stack: Count = 1
     """Observations that the networks see at once."""
     image_shift: WholeNumber = 4
@@ -121,6 +122,7 @@ class SAC(Settings):
     """flash is FlashSAC's networks and update. hl.SAC.flash() also gives its published settings."""
 
     learning_only: ClassVar = ("hindsight",)
+    only_at_start: ClassVar = ("initial_temperature",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -160,6 +162,7 @@ class SAC(Settings):
         return SquashedGaussian(action_space, flash_sac.LOG_STD_RANGE if self.recipe == "flash" else (-5.0, 2.0))
 
     def controller(self, spec: Spec) -> Controller:
+        require_actions(spec, "SAC", gym.spaces.Box)
         return (flash_sac.FlashSACController if self.recipe == "flash" else SACController)(self, spec)
 
     def build(self, spec: Spec, run: Run) -> Agent:
@@ -180,8 +183,9 @@ class SACController(Controller):
         s, space = settings, spec.observation_space
         self.actions, self.frame_stack = bounded_action_size(spec.action_space, "SAC"), s.frame_stack
         self.example, self.distribution = example_of(space), s.make_distribution(spec.action_space)
-        goals = (ACHIEVED, DESIRED) if s.hindsight else ()  # one takes the other's place, so they need the same units
-        self.normalizer = ObservationNormalizer(space, vectors=s.normalize_observations, pixels=False, pooled=goals)
+        self.normalizer = ObservationNormalizer(
+            space, vectors=s.normalize_observations, pooled=pooled_keys(s.hindsight)
+        )
         self.encoder = Encoder(stacked_space(space, s.frame_stack), s.encoder)
         features, outputs = self.encoder.features, self.distribution.size
         self.actor = (
@@ -271,7 +275,9 @@ class SACAgent(Agent):
 
     def observe(self, step: Step) -> None:
         self.replay.observe(step._replace(reward=self.reward_to_learn(step)))
-        self.controller.normalizer.update(step.obs, step.valid)
+        # Statistics that came with trained weights wait for this run's first update.
+        may_move = ~self.controller.has_learned | (self.critic_optimizer.steps > 0)
+        self.controller.normalizer.update(step.obs, step.valid & may_move)
 
     def interrupt(self) -> None:
         self.replay.interrupt()

@@ -9,6 +9,7 @@ from hotloop.agents import BUILT_IN
 from hotloop.cli.options import Options
 from hotloop.errors import SettingError
 from hotloop.io.descriptions import setting_from_json
+from hotloop.io.paths import user_path
 from hotloop.io.run_folder import OWN_CODE
 from hotloop.settings import (
     alternatives,
@@ -49,7 +50,7 @@ def read_config(path: Path, algorithm: str | None = None) -> Config:
 
 def checked(table: dict[str, Any], algorithm: str | None) -> Config:
     """Known names only, each with a value of its type."""
-    options = {key: value for key, value in table.items() if key not in ("algorithm", "settings", "machine")}
+    options = {key: value for key, value in table.items() if key not in ("algorithm", "settings", "origin", "machine")}
     name, settings = table.get("algorithm", algorithm), table.get("settings", {})
     if name is None:
         raise SettingError('No algorithm is named. Add a line such as algorithm = "dqn", or name one in the command.')
@@ -109,4 +110,4 @@ def _converted(value: Any, hint: Any) -> Any:
         return int(value)
     if type(value) is int and float in kinds and abs(value) < 2**63:
         return float(value)
-    return Path(value) if Path in kinds and is_name(value) else value
+    return user_path(value) if Path in kinds and is_name(value) else value

@@ -8,7 +8,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import make_dataclass
+from dataclasses import make_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +22,8 @@ from hotloop.cli.inspect import Inspect
 from hotloop.cli.plot import Plot
 from hotloop.cli.resuming import Saved, holds_run
 from hotloop.cli.train import Train
-from hotloop.errors import HotloopError, SettingError
+from hotloop.errors import HotloopError, SettingError, warn
+from hotloop.io.paths import user_path
 from hotloop.settings import DefaultCount, DefaultNumber, alternatives, declarations
 from hotloop.training.progress import say
 
@@ -37,8 +38,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: None if rank else say(f"warning: {message}")
         try:
             args = _with_algorithm(list(sys.argv[1:] if argv is None else argv))
+            _require_no_lost_flags(args)
             command = tyro.cli(_commands(), prog="hotloop", args=args, config=_STYLE, description=_DESCRIPTION)
-            return int(command.run(_typed(args)) if isinstance(command, Train) else command.run())
+            command = replace(command, **{k: user_path(v) for k, v in vars(command).items() if isinstance(v, Path)})
+            return int(command.run(_typed(args)) if isinstance(command, Train | Eval) else command.run())
         except HotloopError as error:  # every rank says its own, which may be the only one to know the cause
             say("\n".join([f"error{f' on rank {rank}' * bool(rank)}: {error}", *getattr(error, "__notes__", [])]))
             return 1
@@ -84,13 +87,24 @@ def _typed(args: list[str]) -> set[str]:
     return {name.replace("-", "_").removeprefix("no_") for name in flags}
 
 
+def _require_no_lost_flags(args: list[str]) -> None:
+    """A later flag replaces an earlier one, which suits scripts. With these, the user more likely wants both."""
+    names = [word.partition("=")[0].replace("_", "-") for word in args if word.startswith("--")]
+    if names.count("--dataset") > 1:
+        raise SettingError("--dataset is given twice, and a run learns from one. Leave one out, or join them first.")
+    for name in ("--config", "--metric", "--obs-keys", "--seeds"):
+        if names.count(name) > 1:
+            remedy = "Merge the files" if name == "--config" else "List all the values after one"
+            warn(f"{name} is given twice, and only the last counts. {remedy}.")
+
+
 def _with_algorithm(args: list[str]) -> list[str]:
     """A config file or a run's folder can name the algorithm instead of the command."""
     if not args or args[0] not in _WITH_AN_ALGORITHM or {*args[1:2]} <= {*ALGORITHMS, "-h", "--help"}:
         return args
     parser = argparse.ArgumentParser(f"hotloop {args[0]}", add_help=False, allow_abbrev=False)
-    parser.add_argument("--config", type=Path)
-    parser.add_argument("--run-dir", "--run_dir", type=Path)
+    parser.add_argument("--config", type=user_path)
+    parser.add_argument("--run-dir", "--run_dir", type=user_path)
     parser.add_argument("--resume", action="store_true")
     found, _ = parser.parse_known_args(args[1:])
     saved = Saved(found.run_dir).config if found.resume and found.run_dir and holds_run(found.run_dir) else {}

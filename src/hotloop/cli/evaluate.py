@@ -1,6 +1,7 @@
 """`hotloop eval`."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -14,8 +15,8 @@ from hotloop.cli.scores import print_scores
 from hotloop.errors import SettingError
 from hotloop.flow import SMC, BeamSearch, BestOfN, Guided, Softmax
 from hotloop.flow.search import Search
-from hotloop.io.run_folder import CHECKPOINT
 from hotloop.policies import Policy, load_policy
+from hotloop.policies.evaluation import MAX_EPISODE_STEPS
 from hotloop.reports.video import record_video
 from hotloop.settings import given, require_count
 from hotloop.training.progress import say
@@ -71,7 +72,9 @@ class Eval:
     seed: int = 0
     """Episode i is reset with this seed plus i."""
     deterministic: bool = True
-    """Take the best action, not a draw."""
+    """Take the best action, not a draw. Without this flag, a policy acts as it was saved."""
+    max_steps: int = MAX_EPISODE_STEPS
+    """The step at which an episode that has not ended is cut."""
     execute: int | None = None
     """How many actions of each chunk a flow policy plays. None is all."""
     video: Path | None = None
@@ -83,11 +86,13 @@ class Eval:
     capture: bool = True
     """On a GPU, act through CUDA graphs, unless the policy was trained without them."""
 
-    def run(self) -> int:
-        require_count(1, episodes=self.episodes, video_episodes=self.video_episodes)
+    def run(self, typed: Collection[str] = ()) -> int:
+        require_count(1, episodes=self.episodes, video_episodes=self.video_episodes, max_steps=self.max_steps)
         require_count(0, seed=self.seed)
         search, paths = self.searching.build(), seed_folders(self.path) or {0: self.path}
-        options: dict[str, Any] = {"deterministic": self.deterministic, "execute": self.execute, "seed": self.seed}
+        options: dict[str, Any] = {"execute": self.execute, "seed": self.seed}
+        if "deterministic" in typed:
+            options["deterministic"] = self.deterministic
         policies = {seed: self._load(path).with_options(search=search, **options) for seed, path in paths.items()}
         first = next(iter(policies.values()))
         choose_threads(first, None)
@@ -96,9 +101,8 @@ class Eval:
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame would look for a display
             frames = record_video(first, env, self.video, self.video_episodes, self.seed)
             say(f"Wrote {frames:,} frames to {self.video}")
-        print_scores(policies, env, self.episodes, self.seed)
+        print_scores(policies, env, self.episodes, self.seed, self.max_steps)
         return 0
 
     def _load(self, path: Path) -> Policy:
-        folder = path / CHECKPOINT if (path / CHECKPOINT).is_dir() else path
-        return load_policy(folder, device=self.device, capture=None if self.capture else False)
+        return load_policy(path, device=self.device, capture=None if self.capture else False)

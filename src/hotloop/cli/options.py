@@ -30,6 +30,8 @@ class Reading:
     """How to take an end that could be a termination or a time-out."""
     split_at_terminals: bool | None = None
     """Whether D4RL's terminals end an episode. AntMaze's do not."""
+    shifted: bool | None = None
+    """Whether the dataset's observations (LIBERO's) or rewards (old d3rlpy's) are a row off their actions."""
     clip_actions: bool = False
     """Clip the dataset's actions to their space."""
     max_bytes: Count | None = None
@@ -51,6 +53,8 @@ class Options(Reading):
     """A file, a Minari folder or a local Minari id to learn from first."""
     pretrain_updates: WholeNumber | None = None
     """Updates on the dataset before the first step: 10000, for an algorithm that pretrains."""
+    start_from: Path | None = None
+    """A saved policy, checkpoint or run whose weights this new run begins with."""
     seed: WholeNumber = 0
     """Seeds the weights, the environments and every draw."""
     seeds: tuple[int, ...] | None = None
@@ -58,7 +62,7 @@ class Options(Reading):
     run_dir: Path | None = None
     """Where the record, the metrics and the checkpoint go. None makes a new folder under runs/."""
     resume: bool = False
-    """Carry on with the run in --run-dir, or start it if it has no checkpoint."""
+    """Carry on with the run in --run-dir, or start it if it has no checkpoint. Settings may change."""
     log_every: Count | None = None
     """Steps between rows of the log. None gives about 100 rows."""
     checkpoint_every: WholeNumber | None = None
@@ -67,6 +71,8 @@ class Options(Reading):
     """Steps or updates between evaluations, which keep the best policy."""
     eval_episodes: Count = 10
     """Episodes in each of those evaluations."""
+    eval_env: str | None = None
+    """The id of another environment to play them in."""
     episodes: WholeNumber = 10
     """Episodes to evaluate at the end."""
     tensorboard: bool = find_spec("tensorboard") is not None

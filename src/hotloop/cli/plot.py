@@ -1,5 +1,6 @@
 """`hotloop plot`."""
 
+import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,11 +10,22 @@ from hotloop.cli.config import Config, read_config
 from hotloop.cli.resuming import seed_folders
 from hotloop.errors import SettingError
 from hotloop.io.metrics import load_metrics
+from hotloop.io.paths import user_path
 from hotloop.io.run_folder import CONFIG
 from hotloop.reports.plots import plot_runs
 from hotloop.training.progress import say
 
-_DECISIVE = ("algorithm", "env", "dataset", "steps", "pretrain_updates", "num_envs", "precision", "settings")
+_DECISIVE = (
+    "algorithm",
+    "env",
+    "eval_env",
+    "dataset",
+    "steps",
+    "pretrain_updates",
+    "num_envs",
+    "precision",
+    "settings",
+)
 
 
 @dataclass(frozen=True)
@@ -53,12 +65,17 @@ class _Group:
 
     @classmethod
     def of(cls, name: str) -> "_Group":
-        folders = list(seed_folders(Path(name)).values()) or [Path(name)]
+        folders = list(seed_folders(user_path(name)).values()) or [user_path(name)]
         try:
             records = [read_config(folder / CONFIG) for folder in folders]
         except SettingError:  # such as a run of the user's own algorithm, which is drawn by itself
             return cls([name], folders)
-        recipe = {key: records[0].get(key) or None for key in _DECISIVE}
+        origin = tomllib.loads((folders[0] / CONFIG).read_text("utf-8-sig")).get("origin", {})
+        if not (
+            records[0].get("env") or records[0].get("dataset") or (isinstance(origin, dict) and any(origin.values()))
+        ):
+            return cls([name], folders)  # nothing is known of its task
+        recipe = {key: records[0].get(key) or None for key in _DECISIVE} | {"origin": origin}
         return cls([name], folders, recipe, {record.get("seed", 0) for record in records})
 
     def lacks_only_seeds_of(self, other: "_Group") -> bool:

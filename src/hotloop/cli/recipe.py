@@ -10,12 +10,15 @@ from hotloop.cli.config import ALGORITHMS, Config, merged
 from hotloop.cli.options import PRETRAIN_UPDATES, READING, STEPS, STEPS_PER_ENV, Options, Reading, flag
 from hotloop.cli.resuming import Saved, holds_run
 from hotloop.data import OfflineDataset, load_dataset
-from hotloop.errors import CapacityError, CheckpointError, SettingError
+from hotloop.errors import CheckpointError, SettingError
+from hotloop.io.layout import MANIFEST
 from hotloop.io.run_folder import CHECKPOINT
 from hotloop.nets.encoders import has_image
 from hotloop.policies import Policy
 from hotloop.settings import Checked, given, is_given
 from hotloop.training import Trainer
+from hotloop.training.options import PYTHON_OBJECT
+from hotloop.training.progress import say
 
 _FOR_THE_TRAINER = (
     *("seed", "run_dir", "log_every", "eval_every", "eval_episodes", "tensorboard", "progress"),
@@ -28,6 +31,7 @@ class Recipe:
     options: Options
     algorithm: Any
     checkpoint: Path | None = None  # to carry on from
+    changes: Config | None = None  # to the settings that it has
 
     @classmethod
     def of(cls, config: Config) -> "Recipe":
@@ -39,20 +43,24 @@ class Recipe:
     def in_its_folder(cls, config: Config) -> "Recipe":
         """With what the run's folder says, if the run is resumed."""
         folder = config.get("run_dir")
+        if folder is not None and not holds_run(folder) and (folder / MANIFEST).exists():
+            raise CheckpointError(f"{folder} is one save, not a run's folder. Give --run-dir {folder.parent}.")
         if folder is None or not holds_run(folder):
             return cls.of(config)
         if not config.get("resume"):
             raise CheckpointError(f"{folder} holds a run. Add --resume to carry on with it, or choose another folder.")
         saved = Saved(folder, config["algorithm"])
         recipe = cls.of(saved.overridden_by(config))
-        saved.require_continuable(recipe.options, recipe.algorithm)
-        return replace(recipe, checkpoint=folder / CHECKPOINT if saved.archive else None)
+        saved.require_continuable(recipe.options)
+        checkpoint = folder / CHECKPOINT if saved.archive else None
+        return replace(recipe, checkpoint=checkpoint, changes=saved.changed_settings(recipe.algorithm))
 
     def for_each_seed(self) -> list["Recipe"]:
         folder, seeds = self.options.run_dir, self.options.seeds
         if folder is None or seeds is None:
             return [self]
         shared = self.config() | {"resume": self.options.resume, "seeds": None}
+        shared["start_from"] = self.options.start_from
         return [self.in_its_folder(merged(shared, {"seed": n, "run_dir": folder / f"seed-{n}"})) for n in seeds]
 
     def config(self) -> Config:
@@ -72,23 +80,28 @@ class Recipe:
         settings = {name: vars(x) if isinstance(x, Checked) else x for name, x in settings.items()}
         if self.options.dataset and (path := Path(self.options.dataset)).exists():
             options["dataset"] = str(path.absolute())
+        if start := options.pop("start_from"):
+            options["start_from"] = str(start if str(start) == PYTHON_OBJECT else start.absolute())
         return {"algorithm": type(self.algorithm).__name__.lower(), **options, "settings": settings}
 
     def trainer(self) -> Trainer:
+        for name in ("eval_env",) if self.checkpoint else ("eval_env", "dataset", "start_from"):
+            if str(getattr(self.options, name)) == PYTHON_OBJECT:
+                raise SettingError(
+                    f"This run's {name} was {PYTHON_OBJECT}. Give {flag(name)}, or start it from Python."
+                )
         env, dataset = self.options.env, None if self.checkpoint else self._dataset()
         steps, updates = self._lengths(dataset)
         options = {name: getattr(self.options, name) for name in _FOR_THE_TRAINER}
         options |= {"total_steps": steps or None, "pretrain_updates": updates or None}
         options |= given(num_envs=self.options.num_envs)
-        try:
-            if self.checkpoint:
-                trainer = Trainer.load(self.checkpoint, env, **options)
-            else:
-                trainer = Trainer(env, self.algorithm, dataset=dataset, **options)
-        except RuntimeError as error:
-            if type(error) is RuntimeError and "allocate memory" in str(error):
-                raise CapacityError("The networks do not fit in memory. Make hidden smaller.") from error
-            raise
+        options |= given(eval_env=self.options.eval_env)
+        if self.checkpoint:
+            trainer = Trainer.load(self.checkpoint, env, changes=self.changes, **options)
+            for name, value in (self.changes or {}).items() if trainer.ranks.index == 0 else ():
+                say(f"Going on with {name} = {value!r}")
+        else:
+            trainer = Trainer(env, self.algorithm, dataset=dataset, start_from=self.options.start_from, **options)
         resolved = {"steps": steps, "pretrain_updates": updates, "num_envs": trainer.engine.num_envs or None}
         trainer.extra_config = self.config() | resolved
         choose_threads(trainer.policy, self.options.threads)

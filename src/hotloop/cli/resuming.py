@@ -9,17 +9,19 @@ from hotloop.errors import CheckpointError, SettingError
 from hotloop.io.archive import MANIFEST, Archive
 from hotloop.io.descriptions import Task, algorithm_from_json, names_code
 from hotloop.io.metrics import METRICS_FILE
+from hotloop.io.paths import real_path
 from hotloop.io.run_folder import CHECKPOINT, CONFIG
 from hotloop.settings import fill_defaults
-from hotloop.training.checkpoint import with_saved_defaults
+from hotloop.training.options import LOCAL_OPTIONS
+from hotloop.training.resuming import with_saved_defaults
 
-_FIXED = ("env", "seed", "num_envs", "image_layout", "dataset", *READING)
+_FIXED = ("env", "seed", "start_from", "image_layout", "dataset", *READING)
 _CHOSEN_AT_THE_START = ("env", "steps", "pretrain_updates", "num_envs")  # where None means "as it was"
 
 
 def holds_run(folder: Path) -> bool:
     try:
-        return any((folder / name).exists() for name in (CONFIG, CHECKPOINT, METRICS_FILE))
+        return any((folder / name).exists() for name in (CONFIG, Path(CHECKPOINT, MANIFEST), METRICS_FILE))
     except OSError as error:
         raise CheckpointError(f"Cannot look into {folder}: {error.strerror}. Choose another folder.") from None
 
@@ -45,14 +47,15 @@ class Saved:
         wanted = {key: value for key, value in wanted.items() if value is not None or key not in _CHOSEN_AT_THE_START}
         config = merged(self.config, wanted)
         # The user chose a config file, as they chose the flags. This one was merely found.
-        if "env" not in wanted and (env := config.get("env")) and names_code(env):
-            raise CheckpointError(
-                f"The run in {self.folder} used the environment {env!r}, which would load code or a scenario that "
-                "a file has chosen. If you trust it, name it in the command."
-            )
+        for name in ("env", "eval_env"):
+            if name not in wanted and (env := config.get(name)) and names_code(env):
+                raise CheckpointError(
+                    f"The run in {self.folder} used the environment {env!r}, which would load code or a scenario "
+                    "that a file has chosen. If you trust it, name it in the command."
+                )
         return config
 
-    def require_continuable(self, options: Options, algorithm: Any) -> None:
+    def require_continuable(self, options: Options) -> None:
         if "algorithm" not in self.config:
             return
         if bool(options.seeds) != bool(self.config.get("seeds")):
@@ -61,23 +64,27 @@ class Saved:
             before = self._checkpointed.get(name, self.config.get(name, getattr(Options, name)))
             now = getattr(options, name)
             is_new = before is None and name in _CHOSEN_AT_THE_START  # a pretrained run may be given an environment
-            same_file = name == "dataset" and before and now and Path(before).resolve() == Path(now).resolve()
+            same_file = name in ("dataset", "start_from") and before and now and real_path(before) == real_path(now)
             if before != now and not is_new and not same_file:
                 self._refuse(name, before, now)
         if self.archive:
             with self.archive.interpreting():
-                self._require_same_settings(self.archive.manifest, algorithm)
                 self._require_room(self.archive.manifest["trainer"], options)
 
-    def _require_same_settings(self, manifest: dict[str, Any], algorithm: Any) -> None:
+    def changed_settings(self, algorithm: Any) -> dict[str, Any]:
+        """Those of `algorithm` that the checkpoint does not have."""
+        if self.archive is None:
+            return {}
+        with self.archive.interpreting():
+            return self._changed_settings(self.archive.manifest, algorithm)
+
+    def _changed_settings(self, manifest: dict[str, Any], algorithm: Any) -> dict[str, Any]:
         task = Task.from_json(manifest["task"])
         spec, (algorithm, _) = task.spec(), with_saved_defaults(algorithm, task, manifest["trainer"])
         saved, _ = with_saved_defaults(algorithm_from_json(manifest["algorithm"]), task, manifest["trainer"])
         for_one = saved.defaults_for(spec, 1, bool(manifest["trainer"]["ranks"][0]["dataset"]))
         before, now = (vars(fill_defaults(settings, for_one).resolved(spec)) for settings in (saved, algorithm))
-        for name in before:
-            if before[name] != now[name]:
-                self._refuse(name, before[name], now[name])
+        return {name: now[name] for name in before if before[name] != now[name]}
 
     def _require_room(self, state: dict[str, Any], options: Options) -> None:
         """Either phase may be made longer or shorter, until it is past that point."""
@@ -90,7 +97,8 @@ class Saved:
     def _refuse(self, name: str, before: Any, now: Any, progress: str = "") -> None:
         raise SettingError(
             f"The run in {self.folder} has {name} = {before!r}{progress}, so it cannot carry on with {now!r}. "
-            f"Leave {'the environment' if name == 'env' else flag(name)} as it was, or choose another --run-dir."
+            f"Leave {'the environment' if name == 'env' else flag(name)} as it was, or choose another --run-dir, "
+            "with --start-from to keep the weights."
         )
 
 
@@ -100,7 +108,8 @@ def _config_of(archive: Archive, algorithm: str | None) -> Config:
     with archive.interpreting():
         saved, options = archive.manifest["algorithm"], dict(archive.manifest["trainer"]["options"])
         algorithm_from_json(saved)  # refuses a run that needs the user's own code
-        table = {name: value for name, value in options.items() if hasattr(Options, name)}
+        table = {name: value for name, value in options.items() if hasattr(Options, name) and name not in LOCAL_OPTIONS}
+        table |= {name: x for name, x in archive.manifest["trainer"]["origin"].items() if name == "start_from"}
         table |= {"algorithm": saved["name"], "settings": saved["settings"], "steps": options["total_steps"]}
         try:
             return checked(table | {"env": archive.manifest["task"]["env_id"]}, algorithm)

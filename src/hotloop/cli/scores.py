@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 
 from hotloop.policies import Evaluation, Policy, evaluate
+from hotloop.policies.evaluation import MAX_EPISODE_STEPS
 from hotloop.reports.statistics import bootstrap_interval, interquartile_mean
 
 
-def print_scores(policies: dict[int, Policy], env: str, episodes: int, seed: int = 0) -> None:
+def print_scores(
+    policies: dict[int, Policy], env: str, episodes: int, seed: int = 0, max_steps: int = MAX_EPISODE_STEPS
+) -> None:
     """Of the policy of each seed, and with several, a table."""
     figures: dict[str, list[float]] = {}
     for own_seed, policy in policies.items():
         for name, player in _players(policy).items():
-            score = evaluate(player, env, episodes, seed=seed)
+            score = evaluate(player, env, episodes, seed=seed, max_steps=max_steps)
             label = ", ".join(filter(None, [f"seed {own_seed}" * (len(policies) > 1), name]))
             print(f"{label}: {score}" if label else score, flush=True)
             for figure, value in _figures(score).items():
@@ -32,8 +35,8 @@ def _players(policy: Policy) -> dict[str, Policy]:
 
 
 def _figures(score: Evaluation) -> dict[str, float]:
-    success = {} if score.success_rate is None else {"success %": 100 * score.success_rate}
-    return {"return": score.mean_return} | success
+    rates = {"success %": score.success_rate, "success at any step %": score.success_once_rate}
+    return {"return": score.mean_return} | {name: 100 * rate for name, rate in rates.items() if rate is not None}
 
 
 def _summary(figure: tuple[str, list[float]]) -> tuple[str, str, str]:

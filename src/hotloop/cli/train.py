@@ -15,7 +15,7 @@ from hotloop.cli.config import Config, merged, read_config
 from hotloop.cli.options import Options
 from hotloop.cli.recipe import Recipe
 from hotloop.cli.scores import print_scores
-from hotloop.errors import CheckpointError, EnvError, NonFiniteError
+from hotloop.errors import CheckpointError
 from hotloop.io.archive import MANIFEST, Archive
 from hotloop.io.run_folder import CHECKPOINT, CONFIG, write_config
 from hotloop.policies import Policy
@@ -31,7 +31,7 @@ CHECKPOINTS_PER_PHASE = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Train(Options, Generic[Settings]):
-    """Train an agent, save it and evaluate it. Ctrl-C and SIGTERM stop early and still save."""
+    """Train an agent, save it and evaluate it. A signal, such as Ctrl-C, or an error stops early and still saves."""
 
     settings: Settings
     config: Path | None = None
@@ -111,14 +111,10 @@ def _learn(trainer: Trainer, options: Options, resumable: Path) -> None:
                 trainer.checkpoint_every = -(-length // CHECKPOINTS_PER_PHASE) if every is None else every or None
                 learn()
                 trainer.save(path)
-    except (EnvError, NonFiniteError):  # the run is whole after these, but saving takes every rank
-        if trainer.ranks.count == 1:
-            trainer.save(path)
-            _say_what_is_saved(path)
-        raise
-    except (KeyboardInterrupt, SystemExit):  # the trainer has saved, unless it was interrupted twice
+    except BaseException:  # the trainer has saved what it could
         if speaks:
             _say_what_is_saved(path)
+        if speaks and (path / MANIFEST).exists():
             say(f"To carry on: hotloop train --resume --run-dir {shlex.quote(str(resumable))}")
         raise
     if speaks:

@@ -1,10 +1,13 @@
 """Refusing bad arrays, with messages that name the dataset and the key."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hotloop.errors import DatasetError, HotloopError, SpaceError
@@ -36,6 +39,14 @@ def parsing(what: str) -> Iterator[None]:
         raise DatasetError(f"{what} cannot be read ({type(error).__name__}: {error}). {DAMAGED}") from None
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """The path with `~` as the home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise DatasetError("The path names a home folder that is not known. Write it out in full.") from None
+
+
 def numbers(name: str, array: np.ndarray) -> np.ndarray:
     """The array in native byte order, if all its values are numbers that float32 can hold."""
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
@@ -52,21 +63,37 @@ def as_arrays(name: str, value: Any) -> Tree:
     if value is None:
         return None
     if isinstance(value, list) and value and isinstance(value[0], Mapping | tuple):
-        try:
-            first = value[0]
-            by_key = isinstance(first, Mapping) and {key: [row[key] for row in value] for key in first}
-            value = by_key or tuple(map(list, zip(*value, strict=True)))
-        except (KeyError, TypeError, ValueError):
-            raise DatasetError(f"The rows of '{name}' differ in structure. Give each the same parts.") from None
-    if isinstance(value, Mapping):
-        return {key: as_arrays(f"{name}/{key}", part) for key, part in value.items()}
-    if isinstance(value, tuple):
+        value = _by_part(name, value)
+    if isinstance(value, Mapping) and any(part is not None for part in value.values()):
+        return {key: as_arrays(f"{name}/{key}", part) for key, part in value.items() if part is not None}
+    if isinstance(value, tuple) and value and all(part is not None for part in value):
         return tuple(as_arrays(f"{name}/{i}", part) for i, part in enumerate(value))
+    if isinstance(value, Mapping | tuple):
+        raise DatasetError(f"'{name}' is empty, or has a part that is None. Give rows of numbers for each part.")
+    if np.ma.is_masked(value):
+        raise DatasetError(f"'{name}' has masked values. Fill them in, or remove their episode.")
+    if isinstance(value, Tensor) and value.dtype == torch.bfloat16:  # NumPy has no such type
+        value = value.float()
     try:
         array = value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise DatasetError(f"'{name}' is not an array ({error}). Give rows of numbers, all of one shape.") from None
     return numbers(name, array)
+
+
+def _by_part(name: str, rows: list[Any]) -> Tree:
+    """From a dict or a tuple in each row to one that holds lists of rows."""
+    first = rows[0]
+    for i, row in enumerate(rows):
+        if isinstance(first, Mapping):
+            is_alike = isinstance(row, Mapping) and row.keys() >= first.keys()
+        else:
+            is_alike = isinstance(row, tuple | list) and len(row) == len(first)
+        if not is_alike:
+            raise DatasetError(f"Rows 0 and {i} of '{name}' differ in structure. Give each the same parts.")
+    if isinstance(first, Mapping):
+        return {key: [row[key] for row in rows] for key in first}
+    return tuple(map(list, zip(*rows, strict=True)))
 
 
 def count_rows(arrays: Tree) -> int:

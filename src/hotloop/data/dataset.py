@@ -1,10 +1,9 @@
 """Recorded episodes, in memory."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from numbers import Integral
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -13,23 +12,24 @@ import torch
 from torch import Tensor
 
 from hotloop.contract import Offline
-from hotloop.data.checks import as_arrays, blaming
+from hotloop.data.arrays import Rows, checked_episodes
+from hotloop.data.checks import blaming, expanded
+from hotloop.data.doubts import unit_doubts
 from hotloop.data.fit import conformed, inferred_action_space, inferred_observation_space, require_in_range
 from hotloop.data.formats.minari_writer import write_minari
-from hotloop.data.replays import Replay, slots_from_replay, slots_from_transitions
+from hotloop.data.replays import Replay, slots_from_replay
 from hotloop.data.request import Contents
-from hotloop.data.slots import Episode, Slots, slots_from_episodes
+from hotloop.data.slots import Slots, slots_from_episodes
 from hotloop.data.target import plain_id
-from hotloop.errors import DatasetError, SettingError, SlotError
+from hotloop.errors import SettingError, SlotError, warn
 from hotloop.replay.store import FrozenStore, Store
 from hotloop.replay.windows import Chunks, action_chunk
 from hotloop.settings import require_count, require_number
 from hotloop.spaces import ActionCodec, ImageLayout, ObservationCodec
+from hotloop.spaces.images import InputRules
 from hotloop.trees import Tree, tree_map
 
 _CPU = torch.device("cpu")
-_EPISODE_KEYS = (("observations", "obs"), ("actions", "action"), ("rewards", "reward"))
-_ENDING_KEYS = ("terminations", "terminated", "terminals")
 
 
 class TransitionTable(NamedTuple):
@@ -59,6 +59,7 @@ class OfflineDataset:
             reward = reward.astype(np.float32)
         self.slots = Slots(obs, action, reward, live, terminal)
         self.env_spec, self._finals = contents.env_spec, np.flatnonzero(~live)
+        self._said: set[str] = set()
 
     @classmethod
     def from_episodes(
@@ -73,9 +74,12 @@ class OfflineDataset:
         It may have T `rewards`, and `terminations`: T flags, or one for the last step. The names that
         `transitions()` uses work too. An episode that does not terminate is truncated.
         """
+        doubts: list[str] = []
         with blaming("The episodes"):
-            slots = slots_from_episodes(_episode(f"episode {i}", episode) for i, episode in enumerate(episodes))
-        return cls(Contents("episodes", slots, observation_space, action_space), "The episodes")
+            slots = slots_from_episodes(checked_episodes(episodes, doubts))
+        dataset = cls(Contents("episodes", slots, observation_space, action_space), "The episodes", doubts)
+        dataset._warn_once(doubts)
+        return dataset
 
     @classmethod
     def from_transitions(
@@ -92,8 +96,11 @@ class OfflineDataset:
     ) -> "OfflineDataset":
         """A row for each step. An episode ends at either flag, and where `next_obs` is not the next row's `obs`."""
         with blaming("The transitions"):
-            slots = slots_from_transitions(obs, action, reward, next_obs, terminated, truncated)
-        return cls(Contents("transitions", slots, observation_space, action_space), "The transitions")
+            rows = Rows.checked(obs, action, reward, next_obs, terminated, truncated)
+            slots = rows.slots()
+        dataset = cls(Contents("transitions", slots, observation_space, action_space), "The transitions", rows.doubts())
+        dataset._warn_once(dataset.assumptions)
+        return dataset
 
     @classmethod
     def from_replay(
@@ -181,13 +188,19 @@ class OfflineDataset:
         return action_chunk(window, gamma)._replace(indices=rows)
 
     def for_training(
-        self, observation_space: gym.Space, action_space: gym.Space, image_layout: ImageLayout = "auto"
+        self,
+        observation_space: gym.Space,
+        action_space: gym.Space,
+        image_layout: ImageLayout = "auto",
+        input_rules: InputRules = "own-encoder",
     ) -> Offline:
         """The dataset in the training units of an environment that it must fit. It may share this one's memory."""
         obs, action = tree_map(torch.from_numpy, self.fitted(observation_space, action_space)[:2])
         reward, live, terminal = tree_map(torch.from_numpy, self.slots[2:])
         return Offline(
-            tree_map(Tensor.contiguous, ObservationCodec(observation_space, _CPU, image_layout).encode(obs)),
+            tree_map(
+                Tensor.contiguous, ObservationCodec(observation_space, _CPU, image_layout, input_rules).encode(obs)
+            ),
             ActionCodec(action_space, _CPU).encode(action),
             None if reward is None else torch.where(live, reward.float(), 0),
             live,
@@ -200,12 +213,19 @@ class OfflineDataset:
             obs = conformed("observations", self.slots.obs, observation_space, self.slots.live)
             action = conformed("actions", self.slots.action, action_space, self.slots.live)
             require_in_range(action, action_space, self.slots.live)
+        self._warn_once(unit_doubts(obs, observation_space))
         return self.slots._replace(obs=obs, action=action)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the folder `path` as a Minari dataset, in HDF5 and with no lossy compression."""
         with blaming(str(path)):
-            write_minari(Path(path).expanduser(), self._contents)
+            write_minari(expanded(path), self._contents)
+
+    def _warn_once(self, doubts: Iterable[str]) -> None:
+        for doubt in doubts:
+            if doubt not in self._said:
+                self._said.add(doubt)
+                warn(f"{self.name}: {doubt}")
 
     @property
     def _contents(self) -> Contents:
@@ -222,15 +242,3 @@ class OfflineDataset:
         if (outside := (rows < 0) | (rows >= len(self))).any():
             raise SlotError(f"There is no transition {rows[outside][0]}. Indices run from 0 to {len(self) - 1:,}.")
         return torch.from_numpy(rows.astype(np.int64))
-
-
-def _episode(name: str, episode: Any) -> Episode:
-    def first_of(keys: tuple[str, ...]) -> Tree:
-        values = (episode.get(key) if isinstance(episode, Mapping) else getattr(episode, key, None) for key in keys)
-        return next((as_arrays(f"{name}/{keys[0]}", value) for value in values if value is not None), None)
-
-    obs, action, reward, terminal = map(first_of, (*_EPISODE_KEYS, _ENDING_KEYS))
-    if obs is None or action is None:
-        found = f"has the keys {list(episode)}" if isinstance(episode, Mapping) else f"is a {type(episode).__name__}"
-        raise DatasetError(f"{name} {found}. Give a list of dicts, each with 'observations' and 'actions'.")
-    return Episode(name, obs, action, reward, np.array(False) if terminal is None else terminal)

@@ -8,7 +8,7 @@ from hotloop.data.checks import LARGEST
 from hotloop.errors import DatasetError
 from hotloop.spaces.actions import UNBOUNDED
 from hotloop.spaces.structure import Leaf, space_tree, tree_space
-from hotloop.trees import Tree, tree_map
+from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
 
 SLACK = 1e-3  # of an action's range: this far past a bound is rounding, even in half precision
 MOST_CATEGORIES = 2**16  # whole numbers spread wider than this are quantities
@@ -69,6 +69,11 @@ def conformed(name: str, arrays: Tree, space: gym.Space, live: np.ndarray | None
             and (shaped := _shaped(x, part.shape or ())) is not None
         ):
             return _typed(path, shaped, part, live)
+        if isinstance(part, dict) and isinstance(x, dict):
+            raise DatasetError(
+                f"The {path} lack the keys {[key for key in part if key not in x]} of their space, and have "
+                f"{list(x)}. Rename them, or use the environment that they came from."
+            )
         advice = "choose obs_keys and give load_dataset the env, or " if isinstance(x, dict) else ""
         raise DatasetError(
             f"The {path} have shape {tree_map(lambda rows: rows.shape[1:], x)}, but their space has "
@@ -87,14 +92,18 @@ def _shaped(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
 
 def _typed(name: str, x: np.ndarray, leaf: Leaf, live: np.ndarray | None) -> np.ndarray:
     if isinstance(leaf, Box):
-        if x.dtype == leaf.dtype or not (leaf.dtype == np.uint8 or (x.dtype == np.uint8 and x.ndim > 3)):
+        if x.dtype == leaf.dtype:
             return x
-        if x.dtype.kind == "f" or leaf.dtype != np.uint8:
+        are_pixels = x.dtype == np.uint8 and x.ndim > 3 and not ((leaf.low == 0).all() and (leaf.high == 255).all())
+        if are_pixels or (x.dtype.kind == "f" and leaf.dtype == np.uint8):
             raise DatasetError(
                 f"The {name} are {x.dtype}, but their space is {leaf.dtype}, so their scales may differ. "
                 "Convert the one or the other."
             )
-        low, high = leaf.low, leaf.high
+        if leaf.low.dtype.kind == "f":
+            return x
+        # Environments often pass their own bounds, so only values that the type cannot hold are refused.
+        low, high = (leaf.low, leaf.high) if leaf.dtype == np.uint8 else _extremes(leaf.low.dtype)
     elif isinstance(leaf, MultiBinary):
         low, high = np.array(0), np.array(1)
     else:
@@ -108,21 +117,23 @@ def _typed(name: str, x: np.ndarray, leaf: Leaf, live: np.ndarray | None) -> np.
     return x.astype(leaf.dtype, copy=False)
 
 
+def _extremes(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.array(low), np.array(high)
+
+
 def require_in_range(action: Tree, space: gym.Space, live: np.ndarray) -> None:
     """Refuse conformed actions that pass a Box's bounds by more than rounding."""
-
-    def check(x: np.ndarray, leaf: Leaf) -> None:
+    for (name, x), leaf in zip(tree_items(action, "actions"), tree_leaves(space_tree(space)), strict=True):
         if not isinstance(leaf, Box):
-            return
+            continue
         low, high = leaf.low.astype(float), leaf.high.astype(float)
         slack = SLACK * np.where((high - low < UNBOUNDED) & (high > low), high - low, 1)
         if (wrong := (x < low - slack) | (x > high + slack)).any():
             raise DatasetError(
-                f"{_first('actions', x, wrong, live)}, outside {leaf}; in all they run from {x.min():g} to "
+                f"{_first(name, x, wrong, live)}, outside {leaf}; in all they run from {x.min():g} to "
                 f"{x.max():g}. Check the environment, rescale them, or load them with clip_actions=True."
             )
-
-    tree_map(check, action, space_tree(space))
 
 
 def clipped(action: Tree, space: gym.Space) -> Tree:

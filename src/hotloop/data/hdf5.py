@@ -42,10 +42,12 @@ class Hdf5Source(Source):
             self.close()
             raise
 
+    def attributes(self, group: str = "/") -> dict[str, str | int]:
+        self._request({"group": group})
+        return self._reply(f"The attributes of '{group}'")["attributes"]
+
     def expect(self, names: list[str]) -> None:
-        with parsing("The HDF5 file"):
-            self.requests.write(json.dumps(names).encode() + b"\n")
-            self.requests.flush()
+        self._request({"arrays": names})
 
     def read(self, name: str) -> np.ndarray:
         """Values of varying length come as an array of `bytes`."""
@@ -62,6 +64,11 @@ class Hdf5Source(Source):
                     else:
                         filled += self.replies.readinto(flat[filled : filled + size])
         return array
+
+    def _request(self, message: dict[str, Any]) -> None:
+        with parsing("The HDF5 file"):
+            self.requests.write(json.dumps(message).encode() + b"\n")
+            self.requests.flush()
 
     def _reply(self, what: str) -> dict[str, Any]:
         line = self.replies.readline()

@@ -1,7 +1,7 @@
 """Reads one HDF5 file for `hotloop.data.hdf5`, in a process of its own, and without importing torch.
 
-It prints the file's index as a line of JSON. Then, for each list of names that arrives, it sends the arrays in blocks:
-a line of JSON with the sizes of the pieces, and their bytes. A failure is a line of JSON with an error.
+It prints the file's index as a line of JSON, and then answers requests. A group's attributes are a line of JSON. Arrays
+go in blocks: a line of JSON with the sizes of the pieces, and their bytes. A failure is a line of JSON with an error.
 """
 
 import faulthandler
@@ -33,6 +33,11 @@ class Watchdog:
             faulthandler.dump_traceback_later(self.patience, exit=True)
             self.fed = time.monotonic()
 
+    def rest(self) -> None:
+        """Waiting for a request may take any time."""
+        faulthandler.cancel_dump_traceback_later()
+        self.fed = -math.inf
+
 
 def main(path: str, patience: float, most_bytes: int) -> None:
     _limit_memory(most_bytes + LIBRARY_BYTES)
@@ -46,14 +51,29 @@ def main(path: str, patience: float, most_bytes: int) -> None:
 
     file.id.links.visit(describe, info=True)
     _send({"index": index})
-    for request in sys.stdin.buffer:
-        for name in json.loads(request):
+    watchdog.rest()
+    for request in map(json.loads, sys.stdin.buffer):
+        watchdog.feed()
+        if "group" in request:
+            _send({"attributes": _attributes(file[request["group"]])})
+        for name in request.get("arrays", ()):
             array = h5py.Dataset(h5py.h5d.open(file.id, name.encode()), readonly=True)
             for block in _blocks(array):
                 watchdog.feed()
                 values = np.asarray(array[block], array.dtype)
                 pieces = [bytes(item) for item in values.flat] if values.dtype.hasobject else [values.tobytes()]
                 _send({"sizes": [len(piece) for piece in pieces]}, *pieces)
+        watchdog.rest()
+
+
+def _attributes(group: h5py.Group) -> dict[str, str | int]:
+    found: dict[str, str | int] = {}
+    for name in group.attrs:
+        attribute = group.attrs.get_id(name)
+        if attribute.shape == () and (attribute.dtype.kind in "iu" or h5py.check_string_dtype(attribute.dtype)):
+            value = np.asarray(group.attrs[name]).item()
+            found[name] = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return found
 
 
 def _entry(file: h5py.File, name: bytes, link: Any) -> list[Any] | None:

@@ -9,10 +9,12 @@ from typing import Any, get_args
 import numpy as np
 from gymnasium.spaces import Dict
 
-from hotloop.data.checks import blaming, listing, parsing
+from hotloop.data.arrow import is_parquet
+from hotloop.data.checks import blaming, expanded, listing, parsing
 from hotloop.data.dataset import OfflineDataset
 from hotloop.data.fit import clipped
 from hotloop.data.formats import d3rlpy, d4rl, imitation, minari, ogbench, robomimic, stable_baselines
+from hotloop.data.formats.unread import refuse_known_format
 from hotloop.data.hdf5 import Hdf5Source
 from hotloop.data.request import Contents, EpisodeEnds, Request
 from hotloop.data.sources import Budget, MemorySource, NpzSource, Source
@@ -37,31 +39,37 @@ def load_dataset(
     time_limit: int | None = None,
     episode_ends: EpisodeEnds = "auto",
     split_at_terminals: bool | None = None,
+    shifted: bool | None = None,
     clip_actions: bool = False,
     max_bytes: int | None = None,
 ) -> OfflineDataset:
-    """Read a file, a Minari folder or local id, or a dict of arrays under one of the formats' keys.
+    """Read a file, a folder, a local Minari id, or a dict of arrays under one of the formats' keys.
 
     `env` is checked against the data, and supplies what the file lacks: spaces, the time limit, and OGBench's
     rewards. `obs_keys` picks parts of a Dict observation; vectors are joined in that order, unless `env` has a
     Dict too. `subset` names one of robomimic's masks. `time_limit`, `episode_ends` and `split_at_terminals`
     settle what a file leaves open about its episodes' ends; a warning says when they would matter.
+    `shifted` says whether observations (LIBERO's) or rewards (d3rlpy's before 1.1) are a row off their actions.
     `max_bytes` replaces the limit on the unpacked size.
     """
     require_keys(**given(obs_keys=obs_keys))
     require_count(1, **given(time_limit=time_limit, max_bytes=max_bytes))
-    require_flag(clip_actions=clip_actions, **given(split_at_terminals=split_at_terminals))
+    require_flag(clip_actions=clip_actions, **given(split_at_terminals=split_at_terminals, shifted=shifted))
     if episode_ends not in get_args(EpisodeEnds):
         raise SettingError(f"episode_ends must be one of {get_args(EpisodeEnds)}, not {episode_ends!r}.")
     if not isinstance(path, str | os.PathLike | Mapping):
         raise DatasetError(f"Expected a path or a dict of arrays, not a {type(path).__name__}. {_OTHERWISE}")
     name, keys = "The arrays" if isinstance(path, Mapping) else str(path), tuple(obs_keys) if obs_keys else None
     with opened(env) as target, blaming(name):
-        request = Request(target, keys, time_limit, episode_ends, split_at_terminals, subset, max_bytes)
+        request = Request(target, keys, time_limit, episode_ends, split_at_terminals, shifted, subset, max_bytes)
         contents = _read(path, request)
         if subset is not None and contents.format != "robomimic":
             raise DatasetError(f"Only robomimic files have subsets, and this is {contents.format}. Leave subset out.")
+        if shifted and contents.format not in ("robomimic", "d3rlpy"):
+            raise DatasetError(f"The rows of {contents.format} files are never shifted. Leave shifted out.")
         contents = _completed(contents, request)
+    if clip_actions and target.action_space is not None:  # its bounds may be tighter than the file's
+        contents = contents._replace(action_space=target.action_space)
     dataset = OfflineDataset(contents, name, request.assumptions)
     if clip_actions:
         dataset.slots = dataset.slots._replace(action=clipped(dataset.slots.action, dataset.action_space))
@@ -73,25 +81,40 @@ def load_dataset(
 
 
 def _read(given_path: str | os.PathLike[str] | Mapping[str, Any], request: Request) -> Contents:
+    if isinstance(given_path, np.lib.npyio.NpzFile) and given_path.zip and given_path.zip.filename:
+        given_path = given_path.zip.filename  # listing an open archive's values would read its pickles
     if isinstance(given_path, Mapping):
         return _recognised(MemorySource(given_path), request)
     with parsing("The path"):
-        path = Path(given_path).expanduser()
-        folder = minari.data_folder(path)
-    if folder is not None:
-        return minari.read_folder(folder, request)
+        path = expanded(given_path)
+        path = minari.main_file(path) or path
+    if path.name == minari.METADATA and path.is_file():
+        return minari.read_folder(path.parent, request)
     if path.is_dir():
-        raise DatasetError(
-            f"This folder is not a Minari dataset: it has no data/metadata.json, only "
-            f"{listing(sorted(file.name for file in path.iterdir()))}. Give a dataset's own folder or file."
-        )
+        return _read_folder(path, request)
     if not path.is_file():
         raise DatasetError(
             f"There is no such file, nor such a Minari dataset in {minari.root()}. Nothing is downloaded: check "
             "the path, or run `minari download` first."
         )
+    with parsing("The file"):
+        is_table = is_parquet(path) or path.suffix == ".arrow"
+    if is_table:
+        return imitation.read_files([path], request)
     with closing(_open(path, Budget(path.stat().st_size, request.max_bytes))) as source:
         return _recognised(source, request)
+
+
+def _read_folder(folder: Path, request: Request) -> Contents:
+    if files := imitation.table_files(folder):
+        return imitation.read_files(files, request)
+    with parsing("The folder"):
+        names = sorted(file.name for file in folder.iterdir())
+        refuse_known_format([*names, *(file.relative_to(folder).as_posix() for file in folder.glob("meta*/*"))])
+    raise DatasetError(
+        f"This folder is not a Minari dataset, nor a table of the imitation library: it holds {listing(names)}. "
+        "Give a dataset's own folder or file."
+    )
 
 
 def _open(path: Path, budget: Budget) -> Source:

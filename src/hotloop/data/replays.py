@@ -1,13 +1,13 @@
 """A replay's contents as slots, oldest first."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import gymnasium as gym
-import numpy as np
 import torch
 
-from hotloop.data.checks import as_arrays, count_rows, flags
-from hotloop.data.slots import EMPTY, Slots, joined, slots_from_rows
+from hotloop.data.arrays import Rows
+from hotloop.data.checks import as_arrays
+from hotloop.data.slots import EMPTY, Slots, joined
 from hotloop.errors import DatasetError, warn
 from hotloop.kernels.layout import TERMINAL
 from hotloop.replay.chunks import ChunkReplay
@@ -18,19 +18,6 @@ from hotloop.spaces import ActionCodec
 from hotloop.trees import tree_map
 
 Replay: TypeAlias = TransitionReplay | ChunkReplay | PrioritizedReplay
-
-
-def slots_from_transitions(
-    obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any = None, truncated: Any = None
-) -> Slots:
-    given = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
-    given |= {"terminated": terminated, "truncated": truncated}
-    if obs is None or action is None:
-        raise DatasetError("obs and action cannot be None. Give a row of each for every step.")
-    rows = {name: as_arrays(name, value) for name, value in given.items()}
-    never = np.zeros(count_rows(rows), bool)
-    terminal, cut = (never if rows[name] is None else flags(name, rows[name]) for name in ("terminated", "truncated"))
-    return slots_from_rows(rows["obs"], rows["action"], rows["reward"], terminal, terminal | cut, rows["next_obs"])
 
 
 def slots_from_replay(replay: Replay, action_space: gym.Space | None) -> Slots:
@@ -65,7 +52,7 @@ def _from_fields(replay: PrioritizedReplay) -> Slots:
         )
     order = torch.arange(added - len(replay), added, device=replay.device) % replay.capacity
     names = "obs", "action", "reward", "next_obs", "terminated" if "terminated" in fields else "done", "truncated"
-    return slots_from_transitions(*(tree_map(lambda x: x[order], fields.get(name)) for name in names))
+    return Rows.checked(*(tree_map(lambda x: x[order], fields.get(name)) for name in names)).slots()
 
 
 def _from_dataset(store: FrozenStore) -> Slots:
@@ -85,11 +72,11 @@ def _from_lanes(store: Store) -> Slots:
     ring = store.moved(store.head_slots()[:, None], torch.arange(lanes.length, device=store.device))
     live = lanes.flags[ring] != 0
     now, after = ring[live], ring.roll(-1, 1)[live]
-    return slots_from_transitions(
+    return Rows.checked(
         tree_map(lambda x: x[now], fields["obs"]),
         tree_map(lambda x: x[now], fields["action"]),
         lanes.rewards[now],
         tree_map(lambda x: x[after], fields["obs"]),
         lanes.flags[now] >= TERMINAL,
         lanes.flags[after] == 0,
-    )
+    ).slots()

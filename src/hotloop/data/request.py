@@ -33,6 +33,7 @@ class Request:
     time_limit: int | None
     episode_ends: EpisodeEnds
     split_at_terminals: bool | None
+    shifted: bool | None
     subset: str | None
     max_bytes: int | None
     assumptions: list[str] = field(default_factory=list)

@@ -36,24 +36,38 @@ class Episode(NamedTuple):
 
 
 def slots_from_rows(
-    obs: Tree, action: Tree, reward: Tree, terminal: np.ndarray, ends: np.ndarray, next_obs: Tree = None
+    obs: Tree,
+    action: Tree,
+    reward: Tree,
+    terminal: np.ndarray,
+    ends: np.ndarray,
+    next_obs: Tree = None,
+    lost: np.ndarray | None = None,
 ) -> Slots:
     """Episodes laid end to end. Each stops where `ends` is set, or where the successor is not the next row.
 
     Without `next_obs`, a last row is a transition only if it is terminal. Otherwise it gives the final observation.
+    The same holds for the last rows that are `lost`, whose `next_obs` belongs to another episode.
     """
     if not len(ends):
         raise DatasetError(EMPTY)
     ends = ends.copy() if next_obs is None else ends | jumps(obs, next_obs)
     ends[-1] = True
-    live = ~ends | terminal if next_obs is None else np.ones_like(ends)
+    lost = ends if next_obs is None else lost
+    live = np.ones_like(ends) if lost is None else ~lost | terminal
     last = np.flatnonzero(ends & live)
 
     def extended(rows: np.ndarray, filler: np.ndarray | int = 0) -> np.ndarray:
         return np.insert(rows, last + 1, filler, axis=0)
 
+    def with_finals(rows: np.ndarray, successors: np.ndarray) -> np.ndarray:
+        finals = successors[last]
+        with np.errstate(all="ignore"):
+            fits = rows.dtype in (np.float32, np.float64) or np.array_equal(finals.astype(rows.dtype), finals)
+        return extended(rows if fits else rows.astype(np.result_type(rows, finals)), finals)
+
     slots = Slots(
-        tree_map(lambda x, final: extended(x, final[last]), obs, obs if next_obs is None else next_obs),
+        tree_map(with_finals, obs, obs if next_obs is None else next_obs),
         tree_map(extended, action),
         None if reward is None else extended(column("rewards", reward)),
         extended(live),
@@ -69,9 +83,13 @@ def jumps(obs: Tree, next_obs: Tree) -> np.ndarray:
 
     def compare(now: np.ndarray, after: np.ndarray) -> None:
         block = max(1, _BLOCK_BYTES // now[0].size)
+        # The same numbers may have been stored in two precisions.
+        coarser = (
+            min(now.dtype, after.dtype) if now.dtype.kind == after.dtype.kind == "f" else np.result_type(now, after)
+        )
         for start in range(0, len(now) - 1, block):
             rows = slice(start, min(start + block, len(now) - 1))
-            differs = now[1:][rows] != after[rows]
+            differs = now[1:][rows].astype(coarser, copy=False) != after[rows].astype(coarser, copy=False)
             jumped[rows] |= differs.reshape(len(differs), -1).any(1)
 
     tree_map(compare, obs, next_obs)
@@ -146,6 +164,16 @@ def _fields(episode: Episode) -> Tree:
 
 
 def _require_same_outline(name: str, tree: Tree, other_name: str, other: Tree) -> None:
-    mine, theirs = ({path: x.shape[1:] for path, x in tree_items(arrays, "row")} for arrays in (tree, other))
-    if mine != theirs:
-        raise DatasetError(f"{name} and {other_name} differ in shape: {mine} against {theirs}. Make them alike.")
+    mine, theirs = (dict(tree_items(arrays, "row")) for arrays in (tree, other))
+    shapes = [{path: x.shape[1:] for path, x in arrays.items()} for arrays in (mine, theirs)]
+    if shapes[0] != shapes[1]:
+        raise DatasetError(
+            f"{name} and {other_name} differ in shape: {shapes[0]} against {shapes[1]}. Make them alike."
+        )
+    for path, x in mine.items():
+        types = x.dtype, theirs[path].dtype
+        if x.ndim > 2 and np.uint8 in types and np.result_type(*types).kind == "f":
+            raise DatasetError(
+                f"{name} and {other_name} differ in type: '{path}' is {types[0]} against {types[1]}, so the images' "
+                "scales may differ. Make them alike."
+            )

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from hotloop.data.checks import DAMAGED, as_arrays, listing, numbers, parsing
+from hotloop.data.formats.unread import refuse_known_format
 from hotloop.errors import DatasetError
 from hotloop.system.devices import free_bytes
 from hotloop.trees import Tree, tree_leaves, tree_map
@@ -96,6 +97,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, name: str) -> np.ndarray: ...
 
+    def attributes(self, group: str = "/") -> dict[str, str | int]:
+        """The texts and whole numbers that are attached to a group, in a container that has such."""
+        return {}
+
     def expect(self, names: list[str]) -> None:  # noqa: B027
         """These arrays are about to be read, in this order."""
 
@@ -115,6 +120,7 @@ class NpzSource(Source):
             self.archive = zipfile.ZipFile(path)
             members = [member for member in self.archive.infolist() if member.filename.endswith(".npy")]
             if not members:
+                refuse_known_format(self.archive.namelist())
                 raise DatasetError(f"The zip archive holds no arrays, only {listing(self.archive.namelist())}.")
             super().__init__({member.filename.removesuffix(".npy"): self._header(member) for member in members}, budget)
 

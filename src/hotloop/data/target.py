@@ -1,16 +1,15 @@
 """What a dataset needs to know of the environment that it is meant for."""
 
-import importlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from hotloop.envs import EnvLike, TensorEnv, make_env
-from hotloop.envs.make import can_rebuild
+from hotloop.envs import EnvLike, TensorEnv
+from hotloop.envs.sharing import borrowed
 from hotloop.envs.singles import SingleEnvs
 
 
@@ -49,15 +48,8 @@ def opened(env: EnvLike | None) -> Iterator[Target]:
     if env is None:
         yield Target()
         return
-    if isinstance(env, str) and "singletask" in env:
-        with suppress(ImportError):  # make_env then reports the unknown id
-            importlib.import_module("ogbench")
-    batch = env if isinstance(env, TensorEnv) else make_env(env, device="cpu")
-    try:
+    with nullcontext(env) if isinstance(env, TensorEnv) else borrowed(env, None, "cpu") as batch:
         yield Target.of(batch)
-    finally:
-        if can_rebuild(env):
-            batch.close()
 
 
 def plain_id(spec_json: str | None) -> str | None:

@@ -1,15 +1,19 @@
 """The contract that every environment meets, in the environment's own units."""
 
+import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from hotloop.errors import EnvError, warn
-from hotloop.spaces.structure import checked_arrays, space_tree
+from hotloop.spaces.structure import category_counts, space_tree
+from hotloop.spaces.values import checked_arrays
 from hotloop.trees import Tree, tree_items, tree_map
 
 
@@ -22,7 +26,7 @@ class Outcome(NamedTuple):
     terminated: Tensor  # bool
     truncated: Tensor  # bool
     valid: Tensor  # bool: False on a filler row, which only resets its environment, and has reward 0
-    success: Tensor | None = None  # bool, read on an episode's last step
+    success: Tensor | None = None  # bool: whether the task is achieved at this step
     legal: Tensor | None = None  # bool [num_envs, actions], for `obs`
     next_legal: Tensor | None = None  # for `next_obs`
 
@@ -79,11 +83,11 @@ class TensorEnv(ABC):
             )
 
 
-def check_start(env: TensorEnv, start: Any) -> tuple[Tree, Tensor | None]:
+def check_start(env: TensorEnv, start: Any, values: bool = True) -> tuple[Tree, Tensor | None]:
     """Refuse what `env.reset` returned unless it meets the contract."""
     if not isinstance(start, tuple) or len(start) != 2 or not isinstance(start[1], Tensor | None):
         raise EnvError("A TensorEnv's reset must return (observations, legal actions or None).")
-    checked_arrays(space_tree(env.observation_space, "observation_space"), start[0], batched=True)
+    checked_arrays(space_tree(env.observation_space, "observation_space"), start[0], True, "first observation", values)
     for path, leaf in tree_items({"obs": start[0], "legal": start[1]}):
         if (
             not isinstance(leaf, Tensor)
@@ -97,6 +101,24 @@ def check_start(env: TensorEnv, start: Any) -> tuple[Tree, Tensor | None]:
 def rows_without_legal_action(masks: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """A flag for each row of `masks`, which holds side by side the flags of choices among `counts` actions."""
     return np.logical_not(np.logical_or.reduceat(masks, np.cumsum(counts) - counts, axis=1).all(1))
+
+
+def random_actions(env: TensorEnv, seed: int) -> Callable[[Tensor | None], Tree]:
+    """A function from the legal actions to a random one for each environment."""
+    space: Any = copy.deepcopy(env.action_space)
+    space.seed(seed)
+
+    def draw(mask: np.ndarray | None) -> Any:
+        if mask is None or isinstance(space, Discrete):
+            return space.sample(mask)
+        parts = np.split(mask, np.cumsum(category_counts(space))[:-1])
+        return space.start + np.reshape([space.np_random.choice(np.flatnonzero(x)) for x in parts], space.shape)
+
+    def choose(legal: Tensor | None) -> Tree:
+        masks: Any = [None] * env.num_envs if legal is None else legal.cpu().numpy().astype(np.int8)
+        return tree_map(lambda *parts: torch.from_numpy(np.stack(parts)).to(env.device), *map(draw, masks))
+
+    return choose
 
 
 def restart_rows(ended: Tensor, fresh: Tree, running: Tree) -> Tree:

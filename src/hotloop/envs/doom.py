@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
+import itertools
 import json
+import math
 import os
 import shutil
 import signal
@@ -15,30 +17,35 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from hotloop.envs.host import HostEnv
+from hotloop.envs.ids import FormerId, registered
 from hotloop.errors import EnvError, SettingError
-from hotloop.settings import require_count
+from hotloop.settings import DefaultCount, is_given, require_count
 from hotloop.system.devices import DeviceLike, resolve_device
 from hotloop.trees import Tree
 
 REPLY_SECONDS = 30  # an engine that is silent for this long counts as dead
+MAX_ENGINES, MAX_COMBINATIONS = 4096, 2**16
 EXIT_SECONDS = 2  # how long engines get to close themselves before they are killed
 
 
 def is_doom(name: str) -> bool:
-    return name.lower().startswith("vizdoom") or name.lower().endswith(".cfg")
+    """An id whose environment is a class of the user's own is left to that class."""
+    is_vizdooms = name not in gym.registry or "vizdoom.gymnasium_wrapper" in str(gym.registry[name].entry_point)
+    return (name.lower().startswith("vizdoom") and is_vizdooms) or name.lower().endswith(".cfg")
 
 
 class Doom(HostEnv):
     """A bundled scenario by its Gymnasium id, or a `.cfg` file. Observations are 3 x 72 x 128 uint8 frames.
 
-    Actions are as in ViZDoom's Gymnasium wrapper: 0 is idle, and the rest count the buttons backwards.
+    Actions are as in ViZDoom's Gymnasium wrapper: 0 is idle, and the rest count the buttons backwards. An id's own
+    settings for that wrapper apply, such as `frame_skip` and `max_buttons_pressed`.
     With two or more `button_groups` they are as in Sample Factory: one choice for each group of that many
     consecutive buttons, where 0 is idle and k is the group's k-th button.
 
@@ -52,11 +59,12 @@ class Doom(HostEnv):
         scenario: str | os.PathLike[str],
         num_envs: int = 1,
         *,
-        frame_skip: int = 4,
+        frame_skip: int = DefaultCount(4),
         button_groups: Sequence[int] | None = None,
         device: DeviceLike = "auto",
     ) -> None:
-        require_count(1, num_envs=num_envs, frame_skip=frame_skip)
+        require_count(1, MAX_ENGINES, num_envs=num_envs)
+        require_count(1, frame_skip=frame_skip)
         if sys.platform == "win32":
             raise EnvError("Doom's engines need Unix sockets and process groups, which Windows lacks. Use WSL 2.")
         try:
@@ -66,10 +74,11 @@ class Doom(HostEnv):
         except ImportError:
             raise EnvError('Doom needs the doom extra. In the hotloop folder, run: pip install ".[doom]"') from None
         name = os.fspath(scenario)
-        path, overrides = _find_scenario(name, Path(vizdoom.scenarios_path))
-        one_at_a_time = overrides.pop("max_buttons_pressed", 1) == 1
+        path, overrides, wrapper = _find_scenario(name, Path(vizdoom.scenarios_path))
+        frame_skip = frame_skip if is_given(frame_skip) else wrapper.frame_skip or frame_skip
         try:
-            game = {"config": path.read_text("utf-8-sig"), "folder": str(path.parent), "overrides": overrides}
+            folders = [str(path.parent), str(Path.cwd())]
+            game = {"config": path.read_text("utf-8-sig"), "folders": folders, "overrides": overrides}
             buttons = doom_worker.configure(**game).get_available_buttons()  # type: ignore[arg-type]
         except (OSError, ValueError) as error:
             raise EnvError(
@@ -82,18 +91,19 @@ class Doom(HostEnv):
         if button_groups and (sum(button_groups) > len(buttons) or min(button_groups) < 1):
             raise SettingError(f"button_groups must share out at most the {len(buttons)} buttons of {name!r}.")
         groups = Tuple([Discrete(size + 1) for size in self._groups])
-        actions = groups if self._groups else _action_space(self._is_delta, one_at_a_time)
+        self._combinations = _combinations(int((~self._is_delta).sum()), wrapper.max_buttons_pressed)
+        actions = groups if self._groups else _action_space(self._is_delta, len(self._combinations), wrapper)
         super().__init__(num_envs, Box(0, 255, doom_worker.FRAME, np.uint8), actions, resolve_device(device))
 
         self._engines: list[_Engine] = []
         folder = Path(tempfile.mkdtemp(prefix="hotloop-doom-"))
         self._shut_down = weakref.finalize(self, _shut_down, self._engines, folder)
         self._frames = np.asarray(np.memmap(folder / "frames", np.uint8, "w+", shape=self.host.obs.shape))
+        rules = {"frame_skip": frame_skip, "time_limit": wrapper.time_limit}
+        rules["timeout_truncates"] = wrapper.treat_episode_timeout_as_truncation
         for i in range(num_envs):
             self._engines.append(_Engine(doom_worker.__file__, folder / str(i)))
-            self._engines[i].send(
-                {"game": game, "frames": str(folder / "frames"), "index": i, "frame_skip": frame_skip}
-            )
+            self._engines[i].send({"game": game, "frames": str(folder / "frames"), "index": i, "rules": rules})
 
     def _reset(self, seed: int) -> None:
         self._ask([int(seed) + i for i in range(self.num_envs)])
@@ -109,8 +119,7 @@ class Doom(HostEnv):
             parts = action if isinstance(action, dict) else {"continuous" if self._is_delta.all() else "binary": action}
             held[:, self._is_delta] = parts.get("continuous", 0)
             if (binary := parts.get("binary")) is not None:
-                backwards = np.arange((~self._is_delta).sum(), 0, -1)
-                held[:, ~self._is_delta] = binary[:, None] == backwards if binary.ndim == 1 else binary
+                held[:, ~self._is_delta] = self._combinations[binary] if binary.ndim == 1 else binary
         self._ask(held.tolist())
 
     def _collect(self) -> None:
@@ -196,27 +205,58 @@ def _shut_down(engines: list[_Engine], folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _find_scenario(name: str, bundled: Path) -> tuple[Path, dict[str, Any]]:
+class _WrapperSettings(NamedTuple):
+    """What an id says to ViZDoom's own wrapper, and not to the game."""
+
+    frame_skip: int | None = None
+    max_buttons_pressed: int = 0  # 0 allows any
+    use_multi_binary_action_space: bool = True
+    treat_episode_timeout_as_truncation: bool = True
+    render_mode: str | None = None
+    time_limit: int | None = None
+
+
+def _find_scenario(name: str, bundled: Path) -> tuple[Path, dict[str, Any], _WrapperSettings]:
     """The `.cfg` file, and the settings that an id lays over it."""
     if name.lower().endswith(".cfg"):
         for path in (Path(name).expanduser(), bundled / name):
             if path.is_file():
-                return path.resolve(), {}
+                return path.resolve(), {}, _WrapperSettings(max_buttons_pressed=1)
         raise EnvError(f"There is no Doom scenario file {name!r}. Check the path.")
     importlib.import_module("vizdoom.gymnasium_wrapper")
-    known = {key: spec.kwargs for key, spec in gym.registry.items() if "scenario_config_file" in spec.kwargs}
-    if name not in known:
+    known = {
+        key: spec for key, spec in gym.registry.items() if {"scenario_config_file", "config_file"} & {*spec.kwargs}
+    }
+    if (spec := known.get(registered(name))) is None:
         nearest = ", ".join(difflib.get_close_matches(name, known, cutoff=0))
         raise EnvError(f"There is no Doom scenario {name!r}. The nearest ids are {nearest}; a .cfg path works too.")
-    overrides = dict(known[name])
-    return bundled / overrides.pop("scenario_config_file"), overrides
+    overrides = dict(spec.kwargs)
+    own = {key: overrides.pop(key) for key in _WrapperSettings._fields if key in overrides}
+    wrapper = _WrapperSettings(**own)._replace(time_limit=spec.max_episode_steps)
+    if isinstance(name, FormerId):
+        wrapper = _WrapperSettings(max_buttons_pressed=int(own.get("max_buttons_pressed", 1) == 1))
+    if "config_file" in overrides:
+        return Path(overrides.pop("config_file")).resolve(), overrides, wrapper
+    return bundled / overrides.pop("scenario_config_file"), overrides, wrapper
 
 
-def _action_space(is_delta: np.ndarray, one_at_a_time: bool) -> gym.Space:
+def _combinations(buttons: int, most_pressed: int) -> np.ndarray:
+    """A row for each choice of buttons, in the order of the binary numbers that they spell. None if any is allowed."""
+    counts = range(min(buttons, most_pressed) + 1) if most_pressed > 0 else ()
+    if sum(math.comb(buttons, count) for count in counts) > MAX_COMBINATIONS:
+        raise EnvError(f"max_buttons_pressed={most_pressed} gives over {MAX_COMBINATIONS:,} actions. Set it to 0.")
+    choices = (choice for count in counts for choice in itertools.combinations(range(buttons), count))
+    return np.array(sorted([button in choice for button in range(buttons)] for choice in choices))
+
+
+def _action_space(is_delta: np.ndarray, combinations: int, wrapper: _WrapperSettings) -> gym.Space:
     deltas, binaries = int(is_delta.sum()), int((~is_delta).sum())
     parts: dict[str, gym.Space] = {}
-    if binaries:
-        parts["binary"] = Discrete(binaries + 1) if one_at_a_time else MultiBinary(binaries)
+    if binaries and combinations:
+        parts["binary"] = Discrete(combinations)
+    elif binaries:
+        are_flags = wrapper.use_multi_binary_action_space
+        parts["binary"] = MultiBinary(binaries) if are_flags else MultiDiscrete([2] * binaries)
     if deltas:
         parts["continuous"] = Box(-np.inf, np.inf, (deltas,))
     return Dict(parts) if len(parts) > 1 else next(iter(parts.values()))

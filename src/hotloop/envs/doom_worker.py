@@ -19,8 +19,8 @@ FRAME = (3, 72, 128)
 RENDERED = (3, 120, 160)
 
 
-def configure(config: str, folder: str, overrides: dict[str, Any]) -> Any:
-    """A game that has not started. Relative paths in the `config` text are taken from `folder`."""
+def configure(config: str, folders: list[str], overrides: dict[str, Any]) -> Any:
+    """A game that has not started. Relative paths in the `config` text are looked for in `folders`."""
     game = vizdoom.DoomGame()
     if not game.set_config(config):
         raise ValueError("ViZDoom did not understand some of its lines, and has named them above")
@@ -28,10 +28,10 @@ def configure(config: str, folder: str, overrides: dict[str, Any]) -> Any:
         game.set_config(overrides)
     for kind in ("scenario", "game"):
         if name := getattr(game, f"get_doom_{kind}_path")():
-            places = [Path(place, name) for place in (folder, vizdoom.scenarios_path, vizdoom.root_path)]
+            places = [Path(place, name) for place in (*folders, vizdoom.scenarios_path, vizdoom.root_path)]
             found = next((place for place in places if place.is_file()), None)
             if found is None:
-                raise ValueError(f"its doom_{kind}_path, {name!r}, is not in {folder}")
+                raise ValueError(f"its doom_{kind}_path, {name!r}, is not in {' or '.join(folders)}")
             getattr(game, f"set_doom_{kind}_path")(str(found))
     game.set_window_visible(False)
     game.set_mode(vizdoom.Mode.PLAYER)
@@ -48,8 +48,10 @@ def nearest_pixels() -> np.ndarray:
     return np.ravel_multi_index(np.ix_(*axes), RENDERED)
 
 
-def serve(game: Any, channel: Any, frame: np.ndarray, frame_skip: int) -> None:
-    pixels, seeds = nearest_pixels(), random.Random()
+def serve(
+    game: Any, channel: Any, frame: np.ndarray, frame_skip: int, time_limit: int | None, timeout_truncates: bool
+) -> None:
+    pixels, seeds, steps = nearest_pixels(), random.Random(), 0
     for line in channel:
         request = json.loads(line)
         if isinstance(request, int):
@@ -57,9 +59,11 @@ def serve(game: Any, channel: Any, frame: np.ndarray, frame_skip: int) -> None:
             reward, terminated, truncated = 0.0, True, False
         else:
             reward, ended = game.make_action(request, frame_skip), game.is_episode_finished()
-            truncated = ended and game.is_episode_timeout_reached() and not game.is_player_dead()
-            terminated = ended and not truncated
+            timed_out = ended and timeout_truncates and game.is_episode_timeout_reached() and not game.is_player_dead()
+            steps += 1
+            terminated, truncated = ended and not timed_out, timed_out or steps == time_limit
         if terminated or truncated:
+            steps = 0
             game.set_seed(seeds.getrandbits(31))
             game.new_episode()
         game.get_state().screen_buffer.take(pixels, out=frame, mode="clip")
@@ -80,7 +84,7 @@ def main() -> None:
     game = configure(**setup["game"])
     try:
         game.init()
-        serve(game, channel, frame, setup["frame_skip"])
+        serve(game, channel, frame, **setup["rules"])
     except Exception as error:
         with suppress(OSError):
             reply(channel, f"{type(error).__name__}: {error}")

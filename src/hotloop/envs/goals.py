@@ -1,6 +1,5 @@
 """The reward and the ending of a goal-conditioned environment, as Gymnasium-Robotics' `GoalEnv` defines them."""
 
-import copy
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,19 +9,19 @@ import torch
 from torch import Tensor
 
 from hotloop.contract import GoalFunction, GoalTask
-from hotloop.envs.base import TensorEnv
+from hotloop.envs.base import TensorEnv, random_actions
 from hotloop.envs.host import HostEnv
 from hotloop.errors import EnvError
 from hotloop.spaces import ImageLayout, ObservationCodec
-from hotloop.trees import Tree, tree_map
+from hotloop.spaces.images import InputRules
 
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
 _STEPS, _ROWS = 20, 32  # that are played, and kept of each step
 
 
-def goal_task_of(env: TensorEnv, seed: int, image_layout: ImageLayout) -> GoalTask:
+def goal_task_of(env: TensorEnv, seed: int, image_layout: ImageLayout, rules: InputRules) -> GoalTask:
     """This plays a few random steps, so reset the environment afterwards."""
-    achieved, desired, reward, terminated = _play(env, seed, image_layout)
+    achieved, desired, reward, terminated = _play(env, seed, image_layout, rules)
     functions: list[GoalFunction | None] = []
     space: Any = env.observation_space
     # In training units categories count from 0.
@@ -47,24 +46,17 @@ def _without_info(method: Callable[..., Tensor] | None) -> GoalFunction | None:
 
 
 @torch.no_grad()
-def _play(env: TensorEnv, seed: int, image_layout: ImageLayout) -> tuple[Tensor, ...]:
-    encode = ObservationCodec(env.observation_space, env.device, image_layout).encode
-    actions = copy.deepcopy(env.action_space)
-    actions.seed(seed)
+def _play(env: TensorEnv, seed: int, image_layout: ImageLayout, rules: InputRules) -> tuple[Tensor, ...]:
+    encode = ObservationCodec(env.observation_space, env.device, image_layout, rules).encode
+    choose = random_actions(env, seed)
     (obs, legal), steps = env.reset(seed), []
     for _ in range(_STEPS):
         desired = encode(obs)[_DESIRED].clone()
-        outcome = env.step(_random_actions(actions, legal, env))
+        outcome = env.step(choose(legal))
         row = encode(outcome.next_obs)[_ACHIEVED], desired, outcome.reward, outcome.terminated
         steps.append([x[outcome.valid][:_ROWS] for x in row])
         obs, legal = outcome.obs, outcome.legal
     return tuple(map(torch.cat, zip(*steps, strict=True)))
-
-
-def _random_actions(space: Any, legal: Tensor | None, env: TensorEnv) -> Tree:
-    masks: Any = [None] * env.num_envs if legal is None else legal.cpu().numpy().astype(np.int8)
-    rows = (space.sample(mask) for mask in masks)
-    return tree_map(lambda *parts: torch.from_numpy(np.stack(parts)).to(env.device), *rows)
 
 
 class _OnHost:

@@ -12,7 +12,9 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor
 
 from hotloop.envs.base import Outcome, TensorEnv, rows_without_legal_action
-from hotloop.errors import EnvError, SpaceError
+from hotloop.envs.border import BAD_ACTION
+from hotloop.envs.endings import Endings
+from hotloop.errors import EnvError, NonFiniteError, SpaceError, warn
 from hotloop.spaces.structure import category_counts, example_of, flat_mask, space_tree
 from hotloop.trees import Tree, tree_leaves, tree_map
 
@@ -47,6 +49,7 @@ class HostEnv(TensorEnv):
         self._outcome: Outcome = _carve(self._uploaded, example, num_envs)
         self._unmasked = self._outcome._replace(legal=None, next_legal=None)
         self.host.valid[:] = True
+        self.endings = Endings(num_envs)
 
     @abstractmethod
     def _reset(self, seed: int) -> None:
@@ -60,6 +63,7 @@ class HostEnv(TensorEnv):
 
     def reset(self, seed: int) -> tuple[Tree, Tensor | None]:
         self._await_upload()
+        self.endings.restart()
         self._reset(seed)
         outcome = self.upload()
         return outcome.obs, outcome.legal
@@ -72,18 +76,30 @@ class HostEnv(TensorEnv):
         self._send(self.download(action))
 
     def collect(self) -> Outcome:
+        self._finish()
+        return self.upload()
+
+    def filler(self) -> Outcome:
+        """A step that never happened, for a rank whose simulator has failed and which must keep up with the others."""
         self._await_upload()
-        self._collect()
+        host = self.host
+        host.reward[:], host.terminated[:], host.truncated[:], host.valid[:], host.legal[:] = 0, 0, 1, 0, 1
+        self.endings.restart()
         return self.upload()
 
     def download(self, action: Tree) -> Tree:
-        return tree_map(lambda x: x.numpy(force=True).copy(), action)
+        return tree_map(_finite_copy, action)
 
     def simulate(self, action: Tree) -> None:
         """The part of a step between `download` and `upload`, for a caller that times them apart."""
         self._send(action)
+        self._finish()
+
+    def _finish(self) -> None:
         self._await_upload()
+        self.host.valid.fill(True)
         self._collect()
+        self.endings.update(self.host.terminated, self.host.truncated, self.host.success)
 
     def simulator_method(self, name: str) -> Callable[..., Any] | None:
         """A method of one of the simulators, to be called in this process. None if there is none within reach."""
@@ -112,30 +128,26 @@ class HostEnv(TensorEnv):
             raise SpaceError(f"info['action_mask'] needs Discrete or MultiDiscrete actions, not {self.action_space}.")
         return "action_mask" in info
 
+    def _can_use_mask_method(self) -> bool:
+        if not len(self._counts):
+            warn(f"action_masks() is not used: masks need Discrete or MultiDiscrete actions, not {self.action_space}.")
+        return bool(len(self._counts))
+
     def _checked_mask(self, mask: Any, final: bool = False) -> np.ndarray:
         """One environment's mask. An episode's final observation need not have one."""
         width = self.host.legal.shape[1]
         if mask is None and final:
             return np.ones(width, dtype=bool)
         if mask is None or len(row := flat_mask(mask)) != width:
-            raise EnvError(f"info['action_mask'] must hold {width} flags on every step, but is {mask!r}.")
+            raise EnvError(f"The action_mask must hold {width} flags on every step, but is {mask!r:.200}.")
         return row
 
 
-def put(target: Tree, rows: Any, values: Tree) -> None:
-    """Write observations into `rows` of the staged arrays."""
-    if type(target) is not np.ndarray:
-        try:
-            tree_map(lambda part, value: put(part, rows, value), target, values)
-        except (KeyError, IndexError, TypeError) as error:
-            raise EnvError(f"An observation lacks a part that observation_space declares: {error!r}.") from None
-    elif (values.shape if type(values) is np.ndarray else np.shape(values)) == target[rows].shape:
-        target[rows] = values
-    else:
-        raise EnvError(
-            f"An observation has shape {np.shape(values)}, but observation_space declares "
-            f"{target[rows].shape}. Correct the one or the other."
-        )
+def _finite_copy(action: Tensor) -> np.ndarray:
+    array = action.numpy(force=True).copy()
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise NonFiniteError(BAD_ACTION)
+    return array
 
 
 def _padded(size: int) -> int:

@@ -1,6 +1,5 @@
 """From whatever a user calls an environment to a `TensorEnv`."""
 
-import importlib
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,12 +7,14 @@ from typing import Any, Protocol, TypeAlias
 
 import gymnasium as gym
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from hotloop.envs.base import TensorEnv
 from hotloop.envs.classic import TASKS
 from hotloop.envs.doom import Doom, is_doom
+from hotloop.envs.ids import FormerId, is_atari, make_atari, registered
 from hotloop.envs.maniskill import ManiSkillAdapter, is_maniskill
+from hotloop.envs.origin import is_a
 from hotloop.envs.playground import PlaygroundAdapter, is_playground
 from hotloop.envs.pools import PoolAdapter, is_pool
 from hotloop.envs.sb3 import Sb3Adapter, is_sb3
@@ -33,6 +34,8 @@ class Simulator(Protocol):
 
 Recipe: TypeAlias = str | os.PathLike[str] | Callable[[], gym.Env] | type[DeviceTask]
 EnvLike: TypeAlias = Recipe | gym.Env | VectorEnv | TensorEnv | Simulator
+
+MAX_HOST_ENVS = 2**16  # that are built from an id or a factory
 
 
 def can_rebuild(env: EnvLike) -> bool:
@@ -71,7 +74,7 @@ def _adapt(env: Any, device: torch.device) -> TensorEnv:
             return PoolAdapter(env, device)
         # Stepping its members directly is faster, needs no filler rows, and lets their state be saved.
         return SingleEnvs(env.envs, device) if type(env) is SyncVectorEnv else VectorAdapter(env, device)
-    if not _is_single(env):
+    if not is_single(env):
         raise EnvError(
             f"{type(env.unwrapped).__name__} is a batched simulator with no adapter here. Wrap it in a TensorEnv; "
             "examples/simulators/ has one for Isaac Lab."
@@ -79,26 +82,21 @@ def _adapt(env: Any, device: torch.device) -> TensorEnv:
     return SingleEnvs([env], device)
 
 
-def _is_single(env: object) -> bool:
+def is_single(env: object) -> bool:
     """Several batched simulators call themselves a `gymnasium.Env` too."""
     return isinstance(env, gym.Env) and not (is_maniskill(env) or getattr(env.unwrapped, "is_vector_env", False))
 
 
 def _build(recipe: object, count: int, device: torch.device) -> TensorEnv:
+    if count > MAX_HOST_ENVS and not (is_device_task(recipe) or is_playground(recipe)):
+        raise SettingError(
+            f"num_envs is {count:,}, and at most {MAX_HOST_ENVS:,} simulators are built on the host. Use fewer, or a "
+            "task on the device, such as hotloop/CartPole-v1."
+        )
     if isinstance(recipe, str | os.PathLike):
         name = os.fspath(recipe)
-        if name.startswith("hotloop/"):
-            if name not in TASKS:
-                raise EnvError(f"There is no task {name!r}. The built-in ones are {', '.join(TASKS)}.")
-            return TASKS[name](count, device=device)
-        if is_doom(name):
-            return Doom(name, count, device=device)
         try:
-            return (
-                _atari(name, count, device)
-                if name.startswith("ALE/")
-                else _build(lambda: gym.make(name), count, device)
-            )
+            return _build_by_name(name, count, device)
         except (gym.error.Error, ImportError) as error:
             raise EnvError(
                 f"Cannot make the environment {name!r}: {error} "
@@ -109,14 +107,14 @@ def _build(recipe: object, count: int, device: torch.device) -> TensorEnv:
     if is_playground(recipe):
         return PlaygroundAdapter(recipe, count)
     if not callable(recipe):
-        raise EnvError(f"Expected a Gymnasium id, a factory or an environment, not a {type(recipe).__name__}.")
+        raise EnvError(f"Expected a Gymnasium id, a factory or an environment, not {_named(recipe)}.")
     with ExitStack() as on_failure:
         envs = []
         for _ in range(count):
             envs.append(env := recipe())
-            if not _is_single(env):
+            if not is_single(env):
                 raise EnvError(
-                    f"The factory must return one gymnasium.Env, not a {type(env).__name__}. "
+                    f"The factory must return one gymnasium.Env, not {_named(env)}. "
                     "Pass a vector or tensor environment, or a batched simulator, itself."
                 )
             on_failure.callback(env.close)
@@ -125,11 +123,32 @@ def _build(recipe: object, count: int, device: torch.device) -> TensorEnv:
         return adapter
 
 
-def _atari(name: str, count: int, device: torch.device) -> TensorEnv:
-    """ALE's own preprocessing, with game scores as rewards, and single frames so that each is stored once."""
-    try:
-        importlib.import_module("ale_py")
-    except ImportError:
-        raise EnvError('Atari needs the atari extra. In the hotloop folder, run: pip install ".[atari]"') from None
-    games = gym.make_vec(name, count, stack_num=1, reward_clipping=False, autoreset_mode=AutoresetMode.SAME_STEP)
-    return _adapt(games, device)
+def _build_by_name(name: str, count: int, device: torch.device) -> TensorEnv:
+    if name.startswith("hotloop/"):
+        if name not in TASKS:
+            raise EnvError(f"There is no task {name!r}. The built-in ones are {', '.join(TASKS)}.")
+        return TASKS[name](count, device=device)
+    if not is_game(name):
+        return _build(lambda: gym.make(name), count, device)
+    if name.lower().endswith(".cfg") or (isinstance(name, FormerId) and is_doom(name)):
+        return Doom(name, count, device=device)
+    name = registered(name)
+    return Doom(name, count, device=device) if is_doom(name) else _adapt(make_atari(name, count), device)
+
+
+def is_game(name: str) -> bool:
+    """Whether the id gets hotloop's own preprocessing for Doom or Atari."""
+    if name.lower().endswith(".cfg"):
+        return True
+    plain = registered(name)
+    if isinstance(name, FormerId):
+        return is_doom(name) or name.startswith("ALE/")
+    return is_doom(plain) or is_atari(plain)
+
+
+def _named(thing: object) -> str:
+    name = f"a {type(thing).__name__}"
+    if is_a(thing, "gym", "Env"):
+        return f"{name} of the old gym package. Wrap it in shimmy.GymV21CompatibilityV0(env=...)"
+    is_foreign = hasattr(thing, "step") and not isinstance(thing, gym.Env | VectorEnv | TensorEnv) and not is_sb3(thing)
+    return f"{name}. Make its class a subclass of gymnasium.Env" if is_foreign else name

@@ -33,7 +33,7 @@ class PoolAdapter(VectorAdapter):
         if _is_envpool(pool):  # whatever another environment has written into the metadata that it inherits
             self.mode = AutoresetMode.NEXT_STEP
 
-    def _start(self, seed: int) -> tuple[Tree, dict[str, Any]]:
+    def _start(self, seed: int) -> tuple[Tree, Any]:
         # envpool takes its seed when it is made, and warns of any other.
         return self.env.reset() if _is_envpool(self.env.unwrapped) else super()._start(seed)
 

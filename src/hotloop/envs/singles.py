@@ -1,17 +1,23 @@
 """Ordinary Gymnasium environments, stepped one after another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+from gymnasium.wrappers import PassiveEnvChecker
 
-from hotloop.envs.host import EVERY_ROW, HostEnv, put
+from hotloop.envs.endings import NO_REPORT, as_success, report_in
+from hotloop.envs.host import EVERY_ROW, HostEnv
 from hotloop.envs.origin import layers
-from hotloop.errors import EnvError
-from hotloop.trees import Tree, tree_leaves, tree_map
+from hotloop.envs.results import as_info, name_old_step, one_for_each, put, reset_of
+from hotloop.envs.wrappers import KNOWN_WRAPPERS, generator_state, set_generator_state
+from hotloop.errors import EnvError, warn
+from hotloop.trees import Tree, tree_items, tree_map
+
+_NUMBERS = {float, int, bool, np.float32, np.float64, np.bool_}
 
 
 class SingleEnvs(HostEnv):
@@ -20,10 +26,16 @@ class SingleEnvs(HostEnv):
     def __init__(self, envs: Sequence[gym.Env], device: torch.device) -> None:
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise EnvError("The factory returned the same environment twice. Make a new one on each call.")
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(envs[0], name, None), gym.Space):
+                raise EnvError(f"The environment has no {name}. Set it in its constructor, from gymnasium.spaces.")
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, device)
         self.envs = list(envs)
         # For an environment that has just been reset: the seed or the generator state that it was reset from.
         self._began_from: list[int | dict[str, Any] | None] = [None] * len(envs)
+        self._asks_for_masks = self._warned_of_late_mask = False
+        for env in envs:
+            silence_checker(env)
 
     def _reset(self, seed: int) -> None:
         for i in range(self.num_envs):
@@ -31,12 +43,24 @@ class SingleEnvs(HostEnv):
 
     def _begin(self, i: int, seed: int | None = None) -> None:
         env = self.envs[i]
-        self._began_from[i] = dict(env.np_random.bit_generator.state) if seed is None else seed
-        obs, info = env.reset(seed=seed)
+        self._began_from[i] = generator_state(env) if seed is None else seed
+        obs, info = reset_of(env, seed)
+        info = as_info(info)
         put(self.host.obs, i, obs)
-        self.masked = self.masked or (seed is not None and self._offers_mask(info))
+        if seed is not None and not self.masked:
+            has_method = i == 0 and "action_mask" not in info and env.has_wrapper_attr("action_masks")
+            self._asks_for_masks = has_method and self._can_use_mask_method()
+            if self._asks_for_masks:
+                _warn_of_remapped_actions(env)
+            self.masked = self._asks_for_masks or self._offers_mask(info)
         if self.masked:
-            self.host.legal[i] = self._checked_mask(info.get("action_mask"))
+            self.host.legal[i] = self._checked_mask(self._mask_of(env, info))
+
+    def _mask_of(self, env: gym.Env, info: Mapping[str, Any], terminated: bool = False) -> Any:
+        if not self._asks_for_masks:
+            return info.get("action_mask")
+        masks = None if terminated else env.get_wrapper_attr("action_masks")
+        return masks() if callable(masks) else masks
 
     def _send(self, action: Tree) -> None:
         if type(action) is np.ndarray:
@@ -47,83 +71,100 @@ class SingleEnvs(HostEnv):
     def _collect(self) -> None:
         host, finished, self._began_from = self.host, [], [None] * self.num_envs
         observations, rewards, terminations, truncations = host.next_obs, host.reward, host.terminated, host.truncated
-        shape = observations.shape[1:] if type(observations) is np.ndarray else None
+        layout = (observations.shape[1:], observations.dtype) if type(observations) is np.ndarray else None
+        host.success.fill(False)
+        info: Mapping[str, Any]
         for i, (env, action) in enumerate(zip(self.envs, self._actions, strict=True)):
-            obs, rewards[i], terminated, truncated, info = env.step(action)
-            terminations[i], truncations[i] = terminated, truncated
-            if type(obs) is np.ndarray and obs.shape == shape:  # the common case, without a call
+            try:
+                obs, reward, terminated, truncated, info = env.step(action)
+            except ValueError as error:
+                name_old_step(error)
+                raise
+            if not {type(reward), type(terminated), type(truncated)} <= _NUMBERS:
+                named = {"reward": reward, "terminated": terminated, "truncated": truncated}
+                reward, terminated, truncated = (one_for_each(x, 1, name)[0] for name, x in named.items())
+            rewards[i], terminations[i], truncations[i] = reward, terminated, truncated
+            if type(obs) is np.ndarray and (obs.shape, obs.dtype) == layout:  # the common case, without a call
                 observations[i] = obs
             else:
                 put(observations, i, obs)
-            if ended := terminated or truncated:
-                success = info.get("success", info.get("is_success"))
-                host.success[i] = bool(success)
-                self.reports_success |= success is not None
+            if ended := bool(terminated or truncated):
                 finished.append(i)
+                self.endings.reports[:, i] = NO_REPORT
+            if type(info) is not dict:
+                info = as_info(info)
+            if info:
+                self._read_info(i, info, ended)
             if self.masked:
-                host.legal[i] = host.next_legal[i] = self._checked_mask(info.get("action_mask"), final=ended)
+                host.legal[i] = host.next_legal[i] = self._checked_mask(self._mask_of(env, info, terminated), ended)
         put(host.obs, EVERY_ROW, host.next_obs)
         for i in finished:
             self._begin(i)
+
+    def _read_info(self, i: int, info: Mapping[str, Any], ended: bool) -> None:
+        if (success := as_success(info.get("success", info.get("is_success")))) is not None:
+            self.host.success[i], self.reports_success = success, True
+        if isinstance(lives := info.get("lives"), int | np.integer):
+            self.endings.lives[i], self.endings.has_lives = lives, True
+        if ended:
+            self.endings.reports[:, i] = report_in(info)
+        if "action_mask" in info and not self.masked and not self._warned_of_late_mask:
+            self._warned_of_late_mask = True
+            warn("info['action_mask'] is not used, since reset does not give it. Put it into reset's info too.")
 
     def simulator_method(self, name: str) -> Callable[..., Any] | None:
         return self.envs[0].get_wrapper_attr(name) if self.envs[0].has_wrapper_attr(name) else None
 
     def state_dict(self) -> dict[str, Any] | None:
         states = [self._state_of(i) for i in range(self.num_envs)]
-        return None if None in states else {"envs": states, "obs": tree_leaves(self.host.obs)}
+        obs = dict(tree_items(self.host.obs))
+        return None if None in states else {"envs": states, "obs": list(obs.values()), "obs_names": list(obs)}
 
     def _state_of(self, i: int) -> dict[str, Any] | None:
         env = self.envs[i]
-        if all(hasattr(layer, "state_dict") or type(layer) in _KNOWN_WRAPPERS for layer in layers(env)):
-            parts = [_KNOWN_WRAPPERS.get(type(x), type(x)).state_dict(x) for x in layers(env)]
-            return {"layers": parts, "generator": env.np_random.bit_generator.state}
+        if all(hasattr(layer, "state_dict") or type(layer) in KNOWN_WRAPPERS for layer in layers(env)):
+            parts = [KNOWN_WRAPPERS.get(type(x), type(x)).state_dict(x) for x in layers(env)]
+            return {"layers": parts, "generator": generator_state(env)}
         return None if self._began_from[i] is None else {"began_from": self._began_from[i]}
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
+        own = dict(tree_items(self.host.obs))
+        arrays = [own[name] for name in state.get("obs_names", own)]  # the keys may have come in another order
         for i, (env, saved) in enumerate(zip(self.envs, state["envs"], strict=True)):
             if "layers" in saved:
-                savers = [(_KNOWN_WRAPPERS.get(type(x), type(x)), x) for x in layers(env)]
+                savers = [(KNOWN_WRAPPERS.get(type(x), type(x)), x) for x in layers(env)]
                 if len(savers) != len(saved["layers"]) or not all(hasattr(k, "load_state_dict") for k, _ in savers):
                     return False
                 for (kind, layer), part in zip(savers, saved["layers"], strict=True):
                     kind.load_state_dict(layer, part)
-                env.np_random.bit_generator.state = saved["generator"]
-                for array, rows in zip(tree_leaves(self.host.obs), state["obs"], strict=True):
+                set_generator_state(env, saved["generator"])
+                for array, rows in zip(arrays, state["obs"], strict=True):
                     array[i] = rows[i]
                 self._began_from[i] = None
             elif isinstance(saved["began_from"], int):
                 self._begin(i, saved["began_from"])
             else:
-                env.np_random.bit_generator.state = saved["began_from"]
+                set_generator_state(env, saved["began_from"])
                 self._begin(i)
         # A reset that draws on anything but np_random gives itself away here.
-        return all(map(np.array_equal, tree_leaves(self.host.obs), state["obs"]))
+        return all(map(np.array_equal, arrays, state["obs"]))
 
     def close(self) -> None:
         while self.envs:
             self.envs.pop().close()
 
 
-class _Stateless:
-    @staticmethod
-    def state_dict(wrapper: gym.Wrapper) -> None:
-        return None
-
-    @staticmethod
-    def load_state_dict(wrapper: gym.Wrapper, state: None) -> None:
-        return None
-
-
-class _TimeLimit:
-    @staticmethod
-    def state_dict(wrapper: Any) -> int:
-        return wrapper._elapsed_steps
-
-    @staticmethod
-    def load_state_dict(wrapper: Any, state: int) -> None:
-        wrapper._elapsed_steps = state
+def _warn_of_remapped_actions(env: gym.Env) -> None:
+    for layer in takewhile(lambda layer: not hasattr(layer, "action_masks"), layers(env)):
+        if isinstance(layer, gym.ActionWrapper):
+            warn(
+                f"action_masks() speaks of the actions inside {type(layer).__name__}, which may be other ones. "
+                "Give that wrapper an action_masks() of its own."
+            )
 
 
-# The wrappers that gymnasium.make adds, and how to save each.
-_KNOWN_WRAPPERS: dict[type, Any] = {OrderEnforcing: _Stateless, PassiveEnvChecker: _Stateless, TimeLimit: _TimeLimit}
+def silence_checker(env: gym.Env) -> None:
+    """The checker that `gymnasium.make` adds would stop with an assertion at what hotloop converts or explains."""
+    for layer in layers(env):
+        if isinstance(layer, PassiveEnvChecker):
+            vars(layer).update(reset=layer.env.reset, step=layer.env.step)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hotloop.errors import CaptureError, HotloopError
 from hotloop.graphs.cuda import CudaGraph, on_capture_stream
+from hotloop.graphs.frozen import FrozenValues
 from hotloop.graphs.guard import Guard, generator_id, guarded
 from hotloop.trees import Tree, tree_copy, tree_items, tree_leaves, tree_map
 
@@ -58,7 +59,7 @@ class Captured:
         self.name = getattr(fn, "__qualname__", repr(fn))
         self.device, self.fixed_inputs, self.borrow_outputs = device, fixed_inputs, borrow_outputs
         self.parameters: set[Tensor] = set()
-        self.warm_calls = 0
+        self.warm_calls, self.frozen = 0, FrozenValues(self.name, Guard.way_out)
         self.graphs: dict[int, Graph] = {}  # by how many calls of `fn` each one holds
         self._launch: Callable[..., Tree] | None = None
 
@@ -66,6 +67,7 @@ class Captured:
         if guarded():
             return self.fn(*args)  # part of a larger graph
         if self._launch is not None:
+            self.frozen.count_call()
             return self._launch(*args)
         if self.warm_calls < WARM_UP_CALLS:
             return self._warm_up(args)
@@ -151,7 +153,7 @@ class Captured:
 
     def _watch(self, guard: Guard, work: Callable[[], Tree]) -> Tree:
         """Run the call that is being recorded."""
-        with guard.watching():
+        with self.frozen.recording(), guard.watching():
             outputs = work()
         if guard.generators.keys() - self.generators.keys():
             raise CaptureError(

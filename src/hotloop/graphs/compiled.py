@@ -8,8 +8,9 @@ import importlib.util
 import operator
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,15 +18,19 @@ from torch import Tensor, fx
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.utils import clear_caches
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from hotloop import interrupts
 from hotloop.errors import CompileError
 from hotloop.graphs import heartbeat
 from hotloop.graphs.cuda import NO_TRITON_ON_WINDOWS
-from hotloop.graphs.guard import active_guard, opaque
+from hotloop.graphs.frozen import FrozenValues
+from hotloop.graphs.guard import Guard, active_guard, opaque
 from hotloop.graphs.private import aten
 from hotloop.graphs.shortcuts import takes_shortcuts
 from hotloop.graphs.tape import Operation, Tracer, refill, storage, storages, stretches
+from hotloop.graphs.undo import Journal
 from hotloop.trees import Tree, tree_map
 
 _WORTH_FUSING = 4  # operations
@@ -48,9 +53,9 @@ def require_compiler(device: torch.device) -> None:
 
 
 class Compiled:
-    """The first call runs as it is, the second is recorded and compiled, and later ones run the result.
+    """The first call rehearses the function, records it, takes both back, and compiles. So all work is compiled work.
 
-    Each overwrites the results of the last. With `fixed_inputs` the caller passes the same tensors every time.
+    Each call overwrites the results of the last. With `fixed_inputs` the caller passes the same tensors every time.
     Every call runs inside `flags()`, since the recorded operations read torch's flags, such as TF32, when they
     launch. The compiler runs outside it, since it fails on a TF32 flag that was set in the newer way.
     """
@@ -65,30 +70,44 @@ class Compiled:
         self.fn, self.fixed_inputs, self.flags = fn, fixed_inputs, flags
         self.options = _INDUCTOR | {"deterministic": deterministic}
         self.__qualname__ = getattr(fn, "__qualname__", repr(fn))
-        self._next: Callable[..., Tree] = self._first
-        self._tracer = _FusingTracer(self.__qualname__, detect_waits=True)
+        self.frozen = FrozenValues(self.__qualname__, _FusingTracer.way_out)
+        self._next: Callable[..., Tree] = opaque(self._first)
+        self._seen = Guard(self.__qualname__)
 
     def __call__(self, *args: Tree) -> Tree:
         outputs = self._next(*args)
+        self.frozen.count_call()
         if (guard := active_guard()) is not None:
-            guard.include(self._tracer)  # a graph must know the device and the generators, and cannot see in
+            guard.include(self._seen)  # a graph must know the device and the generators, and cannot see in
         return outputs
 
     def _first(self, *args: Tree) -> Tree:
-        with self.flags():
-            outputs = self.fn(*args)
-        self._next = opaque(self._compile)
+        """If anything is raised, even by a signal's handler, nothing has changed and the next call starts again."""
+        inputs = args if self.fixed_inputs else tree_map(torch.clone, args)
+        rehearsal, tracer = _Rehearsal(self.__qualname__), _FusingTracer(self.__qualname__, detect_waits=True)
+        try:
+            self._watch(rehearsal, inputs)
+            rehearsal.journal.undo()
+            with self.frozen.recording():
+                outputs = self._watch(tracer, inputs)
+            with heartbeat.resting(), interrupts.allowed():
+                launch = self._launcher(self._program(tracer.tape, storages(outputs)), inputs, outputs)
+            _take_back(rehearsal.journal, tracer.journal)
+            launch(*args)
+        except BaseException:
+            _take_back(rehearsal.journal, tracer.journal)
+            raise
+        self._seen.include(tracer)  # and not the tracer itself, whose tape keeps every intermediate tensor alive
+        self._next = opaque(launch)
         return outputs
 
-    def _compile(self, *args: Tree) -> Tree:
-        inputs = args if self.fixed_inputs else tree_map(torch.clone, args)
+    def _watch(self, guard: Guard, inputs: tuple[Tree, ...]) -> Tree:
         # Attention's fused kernels keep their seeds on the CPU until they are captured, which a tape cannot follow.
-        with self.flags(), sdpa_kernel(SDPBackend.MATH), torch._C._EnableTorchFunction(), self._tracer.watching():
-            outputs = self.fn(*inputs)
-        tape, self._tracer.tape = self._tracer.tape, []  # the tape keeps every intermediate tensor alive
-        with heartbeat.resting():
-            program = self._program(tape, storages(outputs))
-        copies_inputs, flags = bool(args) and not self.fixed_inputs, self.flags
+        with self.flags(), sdpa_kernel(SDPBackend.MATH), torch._C._EnableTorchFunction(), guard.watching():
+            return self.fn(*inputs)
+
+    def _launcher(self, program: list[Callable[[], object]], inputs: Tree, outputs: Tree) -> Callable[..., Tree]:
+        copies_inputs, flags = bool(inputs) and not self.fixed_inputs, self.flags
 
         def launch(*args: Tree) -> Tree:
             with torch._C._InferenceMode(True), flags():
@@ -98,8 +117,7 @@ class Compiled:
                     part()
             return outputs
 
-        self._next = opaque(launch)
-        return outputs
+        return launch
 
     def _program(self, tape: list[Operation], needed_later: set[int]) -> list[Callable[[], object]]:
         program: list[Callable[[], object]] = []
@@ -133,23 +151,63 @@ class Compiled:
             inner.current_callable = noting
             return inner
 
-        try:
-            with (
-                torch.no_grad(),
-                torch._functorch.config.patch(enable_autograd_cache=False),
-                warnings.catch_warnings(),
-            ):
-                warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # `precision` decides that
-                wrapped: Any = compile_fx(graph, inputs, compile_inner, self.options)
-        except Exception as error:  # the compiler has error types without number
-            raise CompileError(
-                f"{self.__qualname__} cannot be compiled. Use compile=False. The cause: {error}"
-            ) from error
+        with (
+            _naming_failures(self.__qualname__),
+            torch.no_grad(),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # `precision` decides that
+            wrapped: Any = compile_fx(graph, inputs, compile_inner, self.options)
         return lambda: direct[0]() if direct else wrapped(*inputs)
 
 
-class _FusingTracer(Tracer):
+@contextmanager
+def _naming_failures(name: str) -> Iterator[None]:
+    """The compiler has error types without number. An interruption is none of them, even if it comes wrapped in one."""
+    handled_outside = sys.exception()
+    try:
+        yield
+    except BaseException as error:
+        clear_caches()  # they would remember a build that was cut short as one that cannot succeed
+        cause: BaseException | None = error
+        while isinstance(cause, Exception) and cause is not handled_outside:
+            cause = cause.__cause__ or cause.__context__
+        if cause is error:
+            raise
+        if cause is not None and cause is not handled_outside:
+            raise cause from None
+        raise CompileError(f"{name} cannot be compiled. Use compile=False. The cause: {error}") from error
+
+
+class _Undoable(Guard):
     fuses, way_out = True, "capture=False and compile=False"
+
+    def __init__(self, name: str, *, detect_waits: bool = False) -> None:
+        super().__init__(name, detect_waits=detect_waits)
+        self.journal = Journal()
+
+    def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.journal.run(operation, args, kwargs, partial(super().run, operation, args, kwargs))
+
+
+class _Rehearsal(_Undoable):
+    """A function may set itself up in its first call, by any means: only the next is repeated."""
+
+    def refuse(self, operation: object, reason: str) -> None:  # type: ignore[override]
+        pass
+
+
+class _FusingTracer(_Undoable, Tracer):
+    pass
+
+
+def _take_back(rehearsal: Journal, recording: Journal) -> None:
+    """What the rehearsal made and the recording wrote to again, such as a running sum, starts afresh too."""
+    recording.undo()
+    rehearsal.undo()
+    for address in recording.written & rehearsal.first_values.keys():
+        rehearsal.first_values[address]()
 
 
 def _as_graph(operations: list[Operation], needed_later: set[int]) -> tuple[fx.GraphModule, list[Tensor]]:

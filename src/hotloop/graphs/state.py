@@ -45,6 +45,13 @@ class Buffers(DeviceModule):
         for path, tensor in tree_items(tree, "tree"):  # saved keys begin with that word
             self.register_buffer(path.replace("%", "%25").replace(".", "%2E"), tensor)
 
+    def same_tree_in(self, state: Mapping[str, Tensor], prefix: str) -> Tree:
+        """The tensors that a saved state has in the places of these. They may have another number of rows."""
+        names = {tensor: prefix + name for name, tensor in self.named_buffers()}
+        saved = {name: x.shape[1:] for name, x in state.items() if name.startswith(prefix)}
+        require_same_layout({name: tensor[0] for tensor, name in names.items()}, saved)
+        return tree_map(lambda tensor: state[names[tensor]], self.tensors)
+
     @classmethod
     def zeros(cls, example: Tree, rows: tuple[int, ...], device: torch.device) -> Self:
         """Room for `rows` of the example."""

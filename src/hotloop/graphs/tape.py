@@ -12,7 +12,7 @@ from hotloop.graphs.guard import Guard
 from hotloop.graphs.private import FUSED_OPTIMIZER_STEPS, aten, is_torch_operation
 from hotloop.trees import Tree, tree_leaves, tree_map
 
-_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _FILLS = {aten.rand: Tensor.uniform_, aten.randn: Tensor.normal_}  # the same draws, without a copy
 _NEVER_FUSED = {
     *FUSED_OPTIMIZER_STEPS,  # one kernel already
@@ -75,7 +75,7 @@ class Tracer(Guard):
             result = super().run(operation, args, kwargs)
         finally:
             self._within_kernel = False
-        if getattr(operation, "overloadpacket", None) not in _ALLOCATIONS:
+        if getattr(operation, "overloadpacket", None) not in ALLOCATIONS:
             self.tape.append(Operation(operation, *inputs, _pinned(result)))  # type: ignore[call-arg]
         return result
 

@@ -3,39 +3,38 @@
 A save writes its files under new names and then replaces the manifest, which is one atomic step.
 """
 
+import functools
 import json
 import math
-import os
-import re
-import secrets
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from hotloop.errors import CheckpointError, HotloopError, HotloopWarning
 from hotloop.graphs.state import EXTRA_STATE, require_same_layout
+from hotloop.io.disk import cause_and_remedy, sync_folder, warn_of_no_sync, write_synced
+from hotloop.io.held_files import HeldFiles
+from hotloop.io.layout import LFS_POINTER, MANIFEST, SAVED_FILE, lfs_pointer, saved_folder
 from hotloop.io.limits import ImplausibleError, require_plausible
 from hotloop.io.migrations import VERSION, upgrade_manifest
+from hotloop.io.paths import PathLike, real_path, user_path
+from hotloop.io.stamps import call_off, draft_of, new_stamp, remove_dead_files, stamped_files
 from hotloop.module import current_names
+from hotloop.system.devices import free_bytes
 from hotloop.system.ranks import ALONE, Ranks
 
-PathLike: TypeAlias = str | os.PathLike[str]
-
-MANIFEST = "hotloop.json"
 FORMAT = "hotloop"
 PART_BYTES = 64 * 2**20  # tensors pass through memory in parts of this size, so a replay is never held twice
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_COUNT = 2**62
-# Tensors that no module gives the shape of, such as an environment's state, may be mostly zeros, which take no room.
-SPARE_LOOSE_BYTES, LOOSE_BYTES_PER_BYTE = 2**24, 16
 _SIGNS_OF_EDITING = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, AssertionError)
-_OWN_FILE = re.compile(r"[a-z0-9]+-[0-9a-f]{16}-\d+\.(safetensors|json)")
 
 
 def write_archive(
@@ -43,78 +42,102 @@ def write_archive(
 ) -> None:
     """Replace the archive at `path`. If this fails or is killed, the old one stays whole.
 
-    Each rank writes its own groups, and the first then writes its `content`.
+    Each rank writes its own groups, and the first then writes its `content`. A save that finishes calls off those
+    that began before it, which then return as if they had been first.
     """
-    folder, stamp = Path(path), ranks.gather(secrets.token_hex(8))[0]
+    folder, stamp, leads = real_path(path), ranks.gather(new_stamp())[0], ranks.index == 0
 
-    def write_groups() -> dict[str, Any]:
-        folder.mkdir(parents=True, exist_ok=True)
-        return {name: _write_group(folder, f"{name}-{stamp}", tensors) for name, tensors in groups.items()}
-
-    def on_every_rank(write: Callable[[], Any]) -> list[Any]:
+    def on_every_rank(step: Callable[[], Any]) -> list[Any]:
         try:
-            result = write()
-        except OSError as error:
-            result = str(error)
+            result = step()
+        except (OSError, CheckpointError) as error:
+            result = cause_and_remedy(error) if isinstance(error, OSError) else str(error)
         results = ranks.gather(result)
         if problems := [result for result in results if isinstance(result, str)]:
-            _remove_own_files(folder, lambda name: stamp in name)
-            raise CheckpointError(
-                f"Cannot save to {folder}: {problems[0]}. What was saved there before is intact; free some space or "
-                "choose another folder."
-            )
+            raise CheckpointError(f"Cannot save to {user_path(path)}: {problems[0]} This has harmed no earlier save.")
         return results
 
-    stored = {name: group for part in on_every_rank(write_groups) for name, group in part.items()}
-    on_every_rank(lambda: None if ranks.index else _write_manifest(folder, stamp, content | {"groups": stored}))
-    if ranks.index == 0:
-        _sync_folder(folder)
-        _remove_own_files(folder, lambda name: stamp not in name)
+    def begin() -> list[str]:
+        _require_storable(groups)
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = list(set(stamped_files(folder).values()))
+        if leads:
+            draft_of(folder, stamp).touch()
+        return earlier
+
+    def write_groups() -> dict[str, Any]:
+        return {name: _write_group(folder, name, stamp, tensors) for name, tensors in groups.items()}
+
+    def finish() -> bool:
+        if not leads or not _write_manifest(folder, stamp, content | {"groups": stored}):
+            return True
+        is_synced = sync_folder(folder)
+        call_off(folder, earlier)
+        remove_dead_files(folder)
+        return is_synced
+
+    try:
+        earlier = on_every_rank(begin)[0]
+        stored = {name: group for part in on_every_rank(write_groups) for name, group in part.items()}
+        is_synced = on_every_rank(finish)[ranks.index]
+    finally:
+        call_off(folder, [stamp])
+        remove_dead_files(folder, only=stamp)
+    if not is_synced:
+        warn_of_no_sync(user_path(path).absolute().parent)
 
 
-def _write_manifest(folder: Path, stamp: str, content: dict[str, Any]) -> None:
-    if not all((folder / file).exists() for group in content["groups"].values() for file in group["files"]):
-        raise OSError("the ranks do not all see the same folder")
-    content = json.loads(json.dumps(content, default=_plain_number))
+def _write_manifest(folder: Path, stamp: str, content: dict[str, Any]) -> bool:
+    """False if a later save has finished already."""
+    content, draft = json.loads(json.dumps(content, default=_plain_number)), draft_of(folder, stamp)
     manifest = {"format": FORMAT, "version": VERSION, "crc32": _checksum(content), **content}
-    draft = folder / f"manifest-{stamp}-0.json"
-    _write_file(draft, json.dumps(manifest, indent=1).encode())
-    _sync_folder(folder)
-    draft.replace(folder / MANIFEST)
+    if len(data := json.dumps(manifest, indent=1).encode()) > MAX_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"Its {MANIFEST} would pass {MAX_MANIFEST_BYTES:,} bytes. Keep an environment's state in arrays, not lists."
+        )
+    has_all = all((folder / file).exists() for group in content["groups"].values() for file in group["files"])
+    try:
+        write_synced(draft, data, "r+b")  # which does not bring back a draft that was removed
+        if not has_all:
+            raise CheckpointError("Some of its files are not there. Give a folder that all ranks see, and leave it be.")
+        sync_folder(folder)
+        draft.replace(folder / MANIFEST)
+    except OSError:
+        if draft.exists() or not (folder / MANIFEST).exists():
+            raise
+        return False
+    return True
 
 
 class Archive:
-    """An archive whose manifest has been read and checked. `manifest` is what was saved beside the tensors."""
+    """An archive whose manifest has been read and checked. `manifest` is what was saved beside the tensors.
+
+    It stays the save that it was when it was opened, whatever is saved to its folder afterwards.
+    """
 
     def __init__(self, path: PathLike) -> None:
-        self.folder = Path(path)
-        file = self.folder / MANIFEST
-        if not file.is_file():
-            problem = f"has no {MANIFEST}, so hotloop did not save it" if self.folder.exists() else "does not exist"
-            raise CheckpointError(f"{self.folder} {problem}. Give the folder that save() wrote.")
-        try:
-            if file.stat().st_size > MAX_MANIFEST_BYTES:
-                raise ValueError(f"it is larger than {MAX_MANIFEST_BYTES:,} bytes")
-            manifest = json.loads(file.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise self.damaged(f"{MANIFEST} cannot be read: {error}") from None
-        if not isinstance(manifest, dict) or manifest.pop("format", None) != FORMAT:
-            raise CheckpointError(f"{file} was not written by hotloop. Give the folder that save() wrote.")
-        version, checksum = manifest.pop("version", None), manifest.pop("crc32", None)
-        if isinstance(version, int) and version > VERSION:
-            raise CheckpointError(
-                f"{self.folder} has format version {version}, and this hotloop reads up to {VERSION}. Upgrade hotloop."
-            )
-        if type(version) is not int or version < 1 or checksum != _checksum(manifest):
-            raise self.damaged(f"{MANIFEST} does not match its checksum")
-        self.manifest: dict[str, Any] = manifest
-        if "task" in manifest:
+        self.folder = saved_folder(user_path(path))
+        while True:
+            self._text, self._files, self._sizes = self._read_manifest(), HeldFiles(), dict[str, int]()
+            self.manifest, version = self._parsed(self._text)
+            try:
+                with self.interpreting():
+                    for name in (name for group in self.manifest["groups"].values() for name in group["files"]):
+                        self._hold(name)
+                break
+            except CheckpointError:
+                if not self._was_replaced():
+                    raise
+        if "task" in self.manifest:
             with self.interpreting():
-                upgrade_manifest(manifest, version)
-                require_plausible(manifest, self._bytes_on_disk)
+                upgrade_manifest(self.manifest, version)
+                require_plausible(self.manifest, self._bytes_on_disk)
 
     def damaged(self, how: str) -> CheckpointError:
-        return CheckpointError(f"{self.folder} is damaged: {how}. Use another copy, or an earlier save.")
+        return CheckpointError(
+            f"{self.folder} is damaged: {how}. If it is half copied, copy the whole folder again. "
+            "Otherwise use another copy, or an earlier save."
+        )
 
     @contextmanager
     def interpreting(self) -> Iterator[None]:
@@ -142,64 +165,140 @@ class Archive:
             {now: own[now] for now in kept.values()}, {now: saved[name]["shape"] for name, now in kept.items()}
         )
         into = {name: own[now] for name, now in kept.items() if not name.endswith(EXTRA_STATE)}
-        return self.read(group, into, spare_bytes=sum(tensor.nbytes for tensor in own.values()))
+        return self.read(group, into)
 
-    def read(self, group: str, into: Mapping[str, Tensor] | None = None, spare_bytes: int = 0) -> dict[str, Tensor]:
-        """A group's tensors. Those in `into` are filled in place, and `spare_bytes` more may go on the others."""
+    def read(self, group: str, into: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """A group's tensors. Those in `into` are filled in place, and the others must fit in the free memory."""
         stored = self.manifest["groups"][group]
+        layouts = {n: (self.counts(x["shape"]), vars(torch)[x["dtype"]]) for n, x in stored["tensors"].items()}
         tensors = {name: tensor.zero_() for name, tensor in (into or {}).items()}
-        loose = {n: (x["shape"], vars(torch)[x["dtype"]]) for n, x in stored["tensors"].items() if n not in tensors}
-        on_disk = sum(map(self._bytes_on_disk, self.manifest["groups"]))
-        limit = SPARE_LOOSE_BYTES + spare_bytes + LOOSE_BYTES_PER_BYTE * on_disk
-        if sum(math.prod(self.counts(shape)) * dtype.itemsize for shape, dtype in loose.values()) > limit:
-            raise self.damaged(f"its {group} declares more than the {limit:,} bytes that its size allows")
-        tensors |= {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in loose.items()}
+        loose = {name: layout for name, layout in layouts.items() if name not in tensors}
+        needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in loose.values())
+        if needed > PART_BYTES and needed > (free := free_bytes(torch.device("cpu"))):
+            raise CheckpointError(
+                f"Cannot load {self.folder}: its {group} declares {needed:,} bytes, and {free:,} are free. "
+                "Free some memory, or ask for more."
+            )
+        tensors |= {name: _untouched_zeros(*layout) for name, layout in loose.items()}
         for file, checksum in stored["files"].items():
             for key, piece in self._read_file(file, checksum).items():
                 name, _, start = key.rpartition("@")
-                torch.atleast_1d(tensors[name])[int(start) : int(start) + len(piece)].copy_(piece)
+                rows = torch.atleast_1d(tensors[name])[int(start) :]
+                if name in loose and len(piece) != min(len(rows), _rows_in_a_part(tensors[name])):
+                    raise self.damaged(f"its {group} declares another shape for {name} than {file} holds")
+                rows[: len(piece)].copy_(piece)
         return tensors
 
-    def _bytes_on_disk(self, group: str) -> int:
-        return sum(self._path_of(name).stat().st_size for name in self.manifest["groups"][group]["files"])
+    def _read_manifest(self) -> bytes:
+        try:
+            with (self.folder / MANIFEST).open("rb") as file:
+                if file.seek(0, 2) > MAX_MANIFEST_BYTES:
+                    raise self.damaged(f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES:,} bytes")
+                file.seek(0)
+                return file.read()
+        except OSError as error:
+            raise self._unreadable(MANIFEST, error) from None
 
-    def _path_of(self, name: str) -> Path:
-        if not _OWN_FILE.fullmatch(name):
+    def _parsed(self, text: bytes) -> tuple[dict[str, Any], int]:
+        file = self.folder / MANIFEST
+        if text.startswith(LFS_POINTER):
+            raise CheckpointError(f"{file} {lfs_pointer(file)}")
+        try:
+            manifest = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise self.damaged(f"{MANIFEST} cannot be read: {error}") from None
+        if not isinstance(manifest, dict) or manifest.pop("format", None) != FORMAT:
+            raise CheckpointError(f"{file} was not written by hotloop. Give the folder that save() wrote.")
+        version, checksum = manifest.pop("version", None), manifest.pop("crc32", None)
+        if isinstance(version, int) and version > VERSION:
+            raise CheckpointError(
+                f"{self.folder} has format version {version}, and this hotloop reads up to {VERSION}. Upgrade hotloop."
+            )
+        if type(version) is not int or version < 1 or checksum != _checksum(manifest):
+            raise CheckpointError(
+                f"{self.folder} is damaged: {MANIFEST} does not match its checksum. If it was edited or rewritten, "
+                "put the original back, and pass your changes when you load it. Otherwise use another copy."
+            )
+        return manifest, version
+
+    def _hold(self, name: str) -> None:
+        path = self.folder / name
+        if not SAVED_FILE.fullmatch(name):
             raise self.damaged(f"it names the foreign file {name!r}")
-        if not (self.folder / name).is_file():  # a pipe or a device would never end
-            raise self.damaged(f"{name} is missing")
-        return self.folder / name
+        try:
+            if not path.is_file():  # a pipe or a device would never end
+                raise self.damaged(f"{name} is missing")
+            self._files.hold(path)
+            self._sizes[name] = path.stat().st_size
+            if self._files.read(path, len(LFS_POINTER)) == LFS_POINTER:
+                raise CheckpointError(f"{path} {lfs_pointer(path)}")
+        except OSError as error:
+            raise self._unreadable(name, error) from None
+
+    def _was_replaced(self) -> bool:
+        return self._read_manifest() != self._text
+
+    def _bytes_on_disk(self, group: str) -> int:
+        return sum(self._sizes[name] for name in self.manifest["groups"][group]["files"])
 
     def _read_file(self, name: str, checksum: int) -> dict[str, Tensor]:
         try:
-            data = self._path_of(name).read_bytes()
+            data = self._files.read(self.folder / name)
         except OSError as error:
-            raise self.damaged(f"{name} cannot be read ({error.strerror})") from None
+            if self._was_replaced():  # NFS does not keep an open file that another machine removes
+                raise CheckpointError(f"A newer save replaced {self.folder} while it was read. Load again.") from None
+            raise self._unreadable(name, error) from None
         if zlib.crc32(data) != checksum:
             raise self.damaged(f"{name} does not match its checksum")
         return safetensors.torch.load(data)
 
+    def _unreadable(self, name: str, error: OSError) -> CheckpointError:
+        return CheckpointError(
+            f"Cannot read {self.folder / name}: {error.strerror}. Check its permissions and its disk."
+        )
 
-def _write_group(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+
+def _require_storable(groups: Mapping[str, Mapping[str, Tensor]]) -> None:
+    for group, tensors in groups.items():
+        for name, x in tensors.items():
+            kind = type(x).__name__ if not isinstance(x, Tensor) else x.dtype if x.layout == torch.strided else x.layout
+            if not isinstance(kind, torch.dtype) or not _is_storable(kind):
+                raise CheckpointError(
+                    f"Entry {name!r} of its {group} is a {kind}, which safetensors cannot hold. "
+                    "Keep it as a dense tensor of a common type, such as float64 or int64."
+                )
+
+
+@functools.cache
+def _is_storable(dtype: torch.dtype) -> bool:
+    """Each version of safetensors has its own list of types, and writes some that it cannot read."""
+    try:
+        probe = torch.ones(dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype)
+        return safetensors.torch.load(safetensors.torch.save({"probe": probe}))["probe"].dtype == dtype
+    except (KeyError, ValueError, RuntimeError, safetensors.SafetensorError):
+        return False
+
+
+def _write_group(folder: Path, group: str, stamp: str, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     files: dict[str, int] = {}
-    for part in _parts(tensors):
-        name, data = f"{stem}-{len(files)}.safetensors", safetensors.torch.save(part)
+    # The size of the policy's files vouches for the size of its networks, so those keep their zeros.
+    for part in _parts(tensors, with_zeros=group == "policy"):
+        name, data = f"{group}-{stamp}-{len(files)}.safetensors", safetensors.torch.save(part)
         _write_file(folder / name, data)
         files[name] = zlib.crc32(data)
     entries = {n: {"shape": list(x.shape), "dtype": str(x.dtype).removeprefix("torch.")} for n, x in tensors.items()}
     return {"tensors": entries, "files": files}
 
 
-def _parts(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Runs of rows, keyed `name@first row`. A run of zero bytes, such as a replay's unused end, is left out."""
+def _parts(tensors: Mapping[str, Tensor], with_zeros: bool) -> Iterator[dict[str, Tensor]]:
+    """Runs of rows, keyed `name@first row`. A run of zero bytes, such as a replay's unused end, can be left out."""
     part: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors.items():
-        rows = torch.atleast_1d(tensor.detach())
-        step = max(1, PART_BYTES * len(rows) // max(1, rows.nbytes))
-        for start in range(0, len(rows), step):
+        rows, step = torch.atleast_1d(tensor.detach()), _rows_in_a_part(tensor)
+        for start in range(0, len(rows) if rows.numel() else 0, step):
             piece = rows[start : start + step].to("cpu", memory_format=torch.contiguous_format, copy=True)
-            if not piece.view(-1).view(torch.uint8).numpy().any():
+            if not with_zeros and not piece.view(-1).view(torch.uint8).numpy().any():
                 continue
             if part and size + piece.nbytes > PART_BYTES:
                 yield part
@@ -210,26 +309,19 @@ def _parts(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         yield part
 
 
+def _rows_in_a_part(tensor: Tensor) -> int:
+    return max(1, PART_BYTES * len(torch.atleast_1d(tensor)) // max(1, tensor.nbytes))
+
+
+def _untouched_zeros(shape: list[int], dtype: torch.dtype) -> Tensor:
+    """NumPy's take no memory until they are written to, so a size that is merely declared costs nothing."""
+    if (size := math.prod(shape) * dtype.itemsize) <= PART_BYTES:
+        return torch.zeros(shape, dtype=dtype)
+    return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape)
+
+
 def _write_file(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _remove_own_files(folder: Path, unwanted: Callable[[str], bool]) -> None:
-    for file in folder.glob("*-*-*.*"):
-        if _OWN_FILE.fullmatch(file.name) and unwanted(file.name):
-            file.unlink(missing_ok=True)
+    write_synced(path, data)
 
 
 def _checksum(content: dict[str, Any]) -> int:
@@ -237,4 +329,7 @@ def _checksum(content: dict[str, Any]) -> int:
 
 
 def _plain_number(value: Any) -> Any:
-    return value.item()  # a NumPy number given as a setting
+    number = value.item() if hasattr(value, "item") else value  # a NumPy number given as a setting
+    if not isinstance(number, int | float):
+        raise CheckpointError(f"JSON cannot hold {value!r:.80}. Make it an int or a float.")
+    return number

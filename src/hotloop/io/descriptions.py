@@ -7,15 +7,19 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from hotloop.agents import BUILT_IN
 from hotloop.contract import Algorithm, Spec, declared
-from hotloop.errors import CheckpointError, SpaceError
+from hotloop.envs.ids import FormerId
+from hotloop.errors import CheckpointError, SettingError
 from hotloop.settings import Checked, alternatives, declarations
 from hotloop.spaces import ActionCodec, ImageLayout, ObservationCodec
+from hotloop.spaces.images import InputRules, ToImage, ToValues, box_conversion
+from hotloop.spaces.matching import matched_leaves, mismatch, require_distinct_names, same_bounds
 from hotloop.spaces.structure import space_from_json, space_to_json, space_tree
-from hotloop.trees import tree_items
+from hotloop.trees import tree_leaves
 
 
 class Task(NamedTuple):
@@ -27,11 +31,14 @@ class Task(NamedTuple):
     image_layout: ImageLayout = "auto"
     env_id: str | None = None
     has_rewards: bool = True
+    input_rules: InputRules = "own-encoder"
+    has_env: bool = True  # False for a run on a dataset alone
 
     def codecs(self, device: torch.device) -> tuple[ObservationCodec, ActionCodec]:
-        return ObservationCodec(self.observation_space, device, self.image_layout), ActionCodec(
-            self.action_space, device
-        )
+        require_distinct_names(self.observation_space, "observation_space")
+        require_distinct_names(self.action_space, "action_space")
+        observations = ObservationCodec(self.observation_space, device, self.image_layout, self.input_rules)
+        return observations, ActionCodec(self.action_space, device)
 
     def spec(self) -> Spec:
         observations, actions = self.codecs(torch.device("cpu"))
@@ -50,23 +57,62 @@ class Task(NamedTuple):
 
     def saved_env(self) -> str:
         """The recorded id. A file must never choose what is imported or run, so only a plain id will do."""
+        how = "as env=, or as --env on the command line."
+        if not self.has_env:
+            raise CheckpointError(f"This was trained on a dataset alone, and has no environment. Pass one {how}")
         if self.env_id is None or names_code(self.env_id):
-            origin = "a Python object" if self.env_id is None else repr(self.env_id)
-            raise CheckpointError(
-                f"The environment was {origin}, which loading does not rebuild. Pass it again as env."
-            )
+            origin = "not given by an id" if self.env_id is None else repr(self.env_id)
+            raise CheckpointError(f"The environment was {origin}, so loading does not rebuild it. Pass it again {how}")
         return self.env_id
 
-    def require_same_spaces(self, observation_space: gym.Space, action_space: gym.Space) -> None:
-        def outline(space: gym.Space) -> dict[str, Any]:
-            return {path: space_to_json(leaf) | {"low": 0, "high": 0} for path, leaf in tree_items(space_tree(space))}
+    def recipe(self, env: Any) -> Any:
+        """`env`, but if that is the id which a task of format 1 had, with the meaning that it had then."""
+        return FormerId(env) if self.input_rules == "format-1" and isinstance(env, str) and env == self.env_id else env
 
-        same_actions = space_to_json(action_space) == space_to_json(self.action_space)
-        if outline(observation_space) != outline(self.observation_space) or not same_actions:
-            raise SpaceError(
-                f"The environment has observations {observation_space} and actions {action_space}, but the policy "
-                f"has {self.observation_space} and {self.action_space}. Use the environment that it was trained on."
+    def like(self, saved: "Task") -> "Task":
+        """This task as the networks of a saved one read it: in its order of keys, and by its input rules.
+
+        The spaces must fit. Values cross the border by name, so the environment keeps its own order.
+        """
+        saved.require_same_spaces(self.observation_space, self.action_space)
+        relaid = saved._replace(image_layout=self.image_layout)
+        if self.image_layout != "auto" and relaid._conversions() != saved._conversions():
+            raise SettingError(
+                f"image_layout={self.image_layout!r} would turn the images another way than the saved networks "
+                f"know, which is {saved.image_layout!r}. Leave it out."
             )
+        return self._replace(
+            observation_space=saved.observation_space,
+            action_space=saved.action_space,
+            image_layout=saved.image_layout,
+            input_rules=saved.input_rules,
+        )
+
+    def require_same_spaces(self, observation_space: gym.Space, action_space: gym.Space) -> None:
+        """Keys may come in any order. An observation's bounds may change, unless that gives its pixels other units."""
+        for name, given, own in matched_leaves(observation_space, self.observation_space, "observation_space"):
+            # Without bounds, as in a space that was inferred from a dataset, nothing is known of the scale.
+            are_bounded = all(isinstance(leaf, Box) and leaf.is_bounded() for leaf in (given, own))
+            if are_bounded and self._conversion(given).white != self._conversion(own).white:
+                raise mismatch(name, given, f"{own}, which is another scale")
+        for name, given, own in matched_leaves(action_space, self.action_space, "action_space"):
+            if not same_bounds(given, own):
+                raise mismatch(name, given, own)
+
+    def _conversion(self, box: Any) -> ToImage | ToValues:
+        return box_conversion(box, "The observation", self.image_layout, self.input_rules)
+
+    def _conversions(self) -> list[ToImage | ToValues]:
+        leaves = tree_leaves(space_tree(self.observation_space))
+        return [self._conversion(leaf) for leaf in leaves if isinstance(leaf, Box)]
+
+
+def input_rules_for(algorithm: Algorithm) -> InputRules:
+    """The rules of a new run. Any network but a built-in one may want a grid's axes."""
+    has_built_in_networks = any(
+        getattr(type(algorithm), "controller", None) is kind.controller for kind in BUILT_IN.values()
+    )
+    return "default-encoder" if has_built_in_networks and not getattr(algorithm, "encoder", None) else "own-encoder"
 
 
 def names_code(env_id: str) -> bool:
@@ -123,21 +169,39 @@ def _is_plain_table(settings: Any, name: str, value: Any) -> bool:
 
 
 def pack(state: Any, tensors: dict[str, Tensor]) -> Any:
-    """`state` as JSON values, with its arrays moved into `tensors`. Each container becomes [kind, content]."""
-    if isinstance(state, Tensor | np.ndarray | np.generic):
-        is_tensor, name = isinstance(state, Tensor), str(len(tensors))
-        tensors[name] = state if isinstance(state, Tensor) else torch.from_numpy(np.array(state))
-        return ["tensor" if is_tensor else "array" if isinstance(state, np.ndarray) else "scalar", name]
+    """`state` as JSON values, with its arrays moved into `tensors`. Each container becomes [kind, content].
+
+    What `unpack` could not give back is refused here.
+    """
+    if isinstance(state, Tensor | np.ndarray | np.generic) and not isinstance(state, str):
+        kind = "tensor" if isinstance(state, Tensor) else "array" if isinstance(state, np.ndarray) else "scalar"
+        name = str(len(tensors))
+        tensors[name] = _storable(state)
+        return [kind, name]
     if isinstance(state, dict):
         return ["dict", [[pack(key, tensors), pack(value, tensors)] for key, value in state.items()]]
     if isinstance(state, list | tuple):
         return ["list" if isinstance(state, list) else "tuple", [pack(value, tensors) for value in state]]
-    if not _is_plain(state):
-        raise CheckpointError(
-            f"The environment's state_dict holds a {type(state).__name__}. Use only tensors, arrays, numbers, "
-            "strings, and lists, tuples and dicts of these."
-        )
+    if not isinstance(state, str | int | float | None):
+        raise _cannot_pack(f"a {type(state).__name__}")
     return state
+
+
+def _storable(array: Tensor | np.ndarray | np.generic) -> Tensor:
+    if isinstance(array, Tensor):
+        if array.layout != torch.strided or array.is_complex() or array.is_quantized:
+            raise _cannot_pack("a sparse, complex or quantised tensor")
+        return array
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8 or np.ma.isMaskedArray(array):
+        raise _cannot_pack(f"a NumPy {type(array).__name__} of {array.dtype}")
+    return torch.from_numpy(np.array(array, f"={array.dtype.kind}{array.dtype.itemsize}"))
+
+
+def _cannot_pack(what: str) -> CheckpointError:
+    return CheckpointError(
+        f"The environment's state_dict holds {what}. Use only tensors and arrays of real numbers, numbers, "
+        "strings, and lists, tuples and dicts of these."
+    )
 
 
 def unpack(packed: Any, tensors: dict[str, Tensor]) -> Any:

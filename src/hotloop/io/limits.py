@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from hotloop.contract import declared
 from hotloop.errors import CheckpointError
 from hotloop.io.descriptions import Task, algorithm_from_json
+from hotloop.system.seeds import seeded
 
 SPARE_VALUES = 2**24  # what a policy may declare beyond one value for each byte of its files
 _FACTORIES = (torch.empty, torch.zeros, torch.ones)
@@ -29,7 +30,7 @@ def require_plausible(manifest: dict[str, Any], bytes_on_disk: Callable[[str], i
     if values > limit:
         raise ImplausibleError(f"its spaces declare {values:,} values, and its size allows {limit:,}")
     if algorithm is not None:
-        with torch.random.fork_rng(devices=[]), _Rehearsal(limit):
+        with seeded(0), _Rehearsal(limit):
             algorithm.controller(Task.from_json(task).spec()).initial_carry(1)
     if "trainer" in manifest:
         _require_plausible_run(manifest["trainer"], manifest["groups"], bytes_on_disk)

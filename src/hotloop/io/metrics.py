@@ -1,81 +1,128 @@
 """The log of a run: one JSON object on each line."""
 
-import itertools
 import json
 import math
 import os
 import shutil
 import zlib
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from hotloop.errors import CheckpointError
-from hotloop.io.archive import PathLike
+from hotloop.io.disk import append_whole, numbered, size_of, write_synced
+from hotloop.io.layout import METRICS_FILE
+from hotloop.io.paths import PathLike, user_path
 
-METRICS_FILE = "metrics.jsonl"
+
+def position_of(row: Mapping[str, float]) -> float:
+    """How far the run had come, in steps and offline updates together."""
+    return row.get("steps", 0) + row.get("pretrained", 0)
 
 
 class MetricsFile:
-    """A run's `metrics.jsonl`. Rows of another run, or from after a checkpoint, are set aside, never lost."""
+    """A run's `metrics.jsonl`. Rows of another run, or from after a checkpoint, are set aside, never lost.
 
-    def __init__(self, run_dir: PathLike) -> None:
-        self.path = Path(run_dir, METRICS_FILE).absolute()
-        self.size = self.checksum = 0
+    Rows wait in memory until `flush` has written them whole.
+    """
 
-    def prepare(self) -> None:
-        """Make the file hold this run's rows alone. A kill at any moment loses none of them."""
-        self.path.touch()
-        if self.path.stat().st_size > self.size:
-            names = (self.path.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
-            shutil.copyfile(self.path, next(name for name in names if not name.exists()))
-            os.truncate(self.path, self.size)
+    def __init__(self, run_dir: Path) -> None:
+        self.path = run_dir / METRICS_FILE
+        self._size = self._checksum = 0  # of what this run has written
+        self._reached = self._latest = 0.0  # the position of the last row that was written, and that was added
+        self._waiting = b""
+        self._is_checked = False
 
-    def write(self, row: dict[str, float]) -> None:
-        line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
-        data = line.encode() + b"\n"
-        try:
-            with self.path.open("ab") as file:
-                file.write(data)
-        except OSError as error:
-            raise CheckpointError(f"Cannot write {self.path}: {error.strerror}. Free some space, and resume.") from None
-        self.size, self.checksum = self.size + len(data), zlib.crc32(data, self.checksum)
+    def add(self, row: Mapping[str, float]) -> None:
+        line = json.dumps({name: float(value) if math.isfinite(value) else None for name, value in row.items()})
+        self._waiting += line.encode() + b"\n"
+        self._latest = position_of(row)
 
-    def position(self, checkpoint: PathLike) -> dict[str, Any]:
-        """How far the file has got, once that much is safely on the disk."""
-        if self.size and self.path.exists():
-            with self.path.open("ab") as file:
-                os.fsync(file.fileno())
-        run_dir = os.path.relpath(self.path.parent, Path(checkpoint).resolve())
-        return {"run_dir": run_dir, "bytes": self.size, "crc32": self.checksum}
+    def flush(self) -> None:
+        if not self._is_checked or size_of(self.path) != self._size:
+            self._keep_own_rows()
+        append_whole(self.path, self._waiting)
+        self._size, self._checksum = self._extent()
+        self._waiting, self._reached = b"", self._latest
 
-    def continue_from(self, position: dict[str, Any]) -> bool:
-        """Take up the rows that a checkpoint counted, if this file begins with them."""
-        found = self.path.is_file() and zlib.crc32(self._first_bytes(position["bytes"])) == position["crc32"]
-        if found:
-            self.size, self.checksum = position["bytes"], position["crc32"]
-        return found and (self.size > 0 or position["run_dir"] == os.pardir)
+    def mark(self) -> dict[str, int]:
+        """How far the log has got, for a checkpoint. As much of it as can be is then safely on the disk."""
+        if self._size:
+            with suppress(OSError):
+                write_synced(self.path, b"", "r+b")
+        size, checksum = self._extent()
+        return {"bytes": size, "crc32": checksum}
 
-    def _first_bytes(self, count: int) -> bytes:
-        with self.path.open("rb") as file:
-            return file.read(count)
+    def begins_with(self, mark: Mapping[str, int]) -> bool:
+        return _begins_with(self._content(), mark["bytes"], mark["crc32"])
+
+    def continue_from(self, mark: Mapping[str, int], position: int) -> None:
+        """Take up the rows that a checkpoint counted. Nothing is written yet."""
+        self._size, self._checksum, self._is_checked = mark["bytes"], mark["crc32"], False
+        self._reached = self._latest = position
+
+    def _extent(self) -> tuple[int, int]:
+        return self._size + len(self._waiting), zlib.crc32(self._waiting, self._checksum)
+
+    def _content(self) -> bytes:
+        return self.path.read_bytes() if self.path.is_file() else b""
+
+    def _keep_own_rows(self) -> None:
+        """They are the bytes that this run wrote. If someone has changed those, they are told by their position."""
+        content = self._content()
+        is_intact = _begins_with(content, self._size, self._checksum)
+        size, checksum = (self._size, self._checksum) if is_intact else (0, 0)
+        if len(content) > size:
+            _copy(self.path, numbered(self.path))
+            os.truncate(self.path, size)
+        if not is_intact:
+            self._waiting = _rows_up_to(self._reached, content) + self._waiting
+        self._size, self._checksum, self._is_checked = size, checksum, True
 
 
 def load_metrics(run_dir: PathLike) -> dict[str, np.ndarray]:
     """Every logged figure as an array with one entry per row, and NaN where a row lacks it."""
-    path = Path(run_dir, METRICS_FILE)
+    given = user_path(run_dir)
+    path = given if given.suffix == ".jsonl" and given.is_file() else given / METRICS_FILE
     try:
-        lines = path.read_text("utf-8-sig").splitlines(keepends=True)
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"Cannot read {path}: {error}. Give the run_dir of a run.") from None
+        lines = _lines(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}. Give the run_dir of one run.") from None
     rows = []
     for number, line in enumerate(lines, 1):
-        try:
-            if line.strip():
-                rows.append({name: math.nan if v is None else float(v) for name, v in json.loads(line).items()})
-        except (ValueError, TypeError, AttributeError):
-            if line.endswith("\n"):  # otherwise it is still being written
-                raise CheckpointError(f"Line {number} of {path} is not a row of metrics. Remove it.") from None
+        if (row := _row(line)) is not None:
+            rows.append(row)
+        elif line.strip() and line.endswith(("\n", "\r")):  # otherwise it is still being written
+            raise CheckpointError(f"Line {number} of {path} is not a row of metrics. Remove it.")
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: np.array([row.get(name, math.nan) for row in rows]) for name in names}
+
+
+def _lines(content: bytes) -> list[str]:
+    return content.decode(json.detect_encoding(content), "replace").splitlines(keepends=True)
+
+
+def _row(line: str) -> dict[str, float] | None:
+    try:
+        return {name: math.nan if value is None else float(value) for name, value in json.loads(line).items()}
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        return None
+
+
+def _rows_up_to(position: float, content: bytes) -> bytes:
+    kept = (line for line in _lines(content) if (row := _row(line)) and position_of(row) <= position)
+    return "".join(f"{line.strip()}\n" for line in kept).encode()
+
+
+def _begins_with(content: bytes, size: int, checksum: int) -> bool:
+    return len(content) >= size and zlib.crc32(content[:size]) == checksum
+
+
+def _copy(source: Path, target: Path) -> None:
+    try:
+        shutil.copyfile(source, target)
+    except OSError:
+        target.unlink(missing_ok=True)
+        raise

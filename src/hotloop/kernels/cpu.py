@@ -272,7 +272,7 @@ def _append(
         else:
             slots[:, lane] = len(flags) + lane
             non_finite += valid[lane]
-            ended = valid[lane] and ages[here] > 0
+            ended = (valid[lane] or truncated[lane]) and ages[here] > 0
         if ended:
             heads[lane] += 1
             ages[first + heads[lane] % length] = 0

@@ -331,7 +331,7 @@ def _append(
             tl.store(flags + slot, 0, stored)
             tl.store(leaves + ahead * rows + lane, 0.0, real)
     tl.store(ages + first + (head + 1) % length, tl.minimum(age + 1, MAX_AGE).to(tl.uint8), stored)
-    ended = (stored & (terminated | truncated)) | (broken & (age > 0))
+    ended = (stored & (terminated | truncated)) | ((broken | (truncated & ~valid)) & (age > 0))
     head += stored.to(tl.int64) + ended.to(tl.int64)
     tl.store(heads + lane, head, real)
     tl.store(ages + first + head % length, 0, ended)

@@ -85,7 +85,7 @@ def append(lanes: Lanes, tree: SumTree | None, ending: Ending, stack: int, bad: 
     lanes.counts.index_add_(0, ring.flatten() // BLOCK, ((after != 0).int() - (before != 0).int()).flatten())
     lanes.rewards[ring[0]] = torch.where(stored, reward, lanes.rewards[ring[0]])
     lanes.ages[ring[1]] = torch.where(stored, age.clamp(max=MAX_AGE - 1) + 1, lanes.ages[ring[1]])
-    ended = (stored & (terminated | truncated)) | (broken & (age > 0))
+    ended = (stored & (terminated | truncated)) | (~stored & (valid | truncated) & (age > 0))
     lanes.heads.add_(stored).add_(ended)
     head = lane * lanes.length + lanes.heads % lanes.length
     lanes.ages[head] = torch.where(ended, 0, lanes.ages[head])

@@ -10,7 +10,7 @@ from torch.nn import functional
 from hotloop.errors import SpaceError
 from hotloop.nets.mlp import orthogonal
 from hotloop.settings import require_count
-from hotloop.spaces.observations import SMALLEST_IMAGE
+from hotloop.spaces.images import SMALLEST_IMAGE
 
 DOOM_FRAME = (3, 72, 128)
 CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (128, 3, 2))  # channels, kernel size, stride

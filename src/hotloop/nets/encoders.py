@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
+from torch.nn import functional
 
 from hotloop.errors import SettingError
 from hotloop.nets.convnet import FEATURES, ConvEncoder, scale_pixels
+from hotloop.nets.mlp import orthogonal
 from hotloop.nets.precision import Network, reduced_precision
+from hotloop.spaces.images import SMALLEST_PIXELS
 from hotloop.spaces.structure import Leaf, category_counts, example_of, is_image, space_tree, tree_space
 from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
 
@@ -27,7 +30,7 @@ class Encoder(Network):
     """Gives [batch, `features`]. Vectors pass, categories become one-hot, and images meet the ConvNet.
 
     `custom` replaces all of that. It is called with the space, and its module with the observation, in
-    which images are channel-first floats in 0..1. Keys that are not in `space` are never read.
+    which images are channel-first, and pixels are floats in 0..1. Keys that are not in `space` are never read.
     """
 
     def __init__(self, space: gym.Space, custom: EncoderFactory | None = None) -> None:
@@ -74,6 +77,17 @@ class _Flat(nn.Module):
         return x.reshape(x.shape[0], -1)
 
 
+class _GridEncoder(nn.Module):
+    """A grid that has kept its axes gives as many features as an image, whose defaults then suit it."""
+
+    def __init__(self, values: int) -> None:
+        super().__init__()
+        self.linear = orthogonal(nn.Linear(values, FEATURES))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.elu(self.linear(scale_pixels(x).flatten(1)))
+
+
 class _OneHot(nn.Module):
     """By comparison, since `one_hot` reads its input on the host."""
 
@@ -92,6 +106,8 @@ class _OneHot(nn.Module):
 def _default_part(leaf: Leaf, path: str) -> tuple[nn.Module, int]:
     if not isinstance(leaf, Box):
         return _OneHot(category_counts(leaf)), int(category_counts(leaf).sum())
+    if is_image(leaf) and min(leaf.shape[1:]) < SMALLEST_PIXELS:
+        return _GridEncoder(math.prod(leaf.shape)), FEATURES
     if is_image(leaf):
         return ConvEncoder(leaf.shape, f"The image {path!r}" if path else "The image"), FEATURES
     return _Flat(), math.prod(leaf.shape)

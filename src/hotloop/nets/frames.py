@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hotloop.spaces.images import SMALLEST_IMAGE, SMALLEST_PIXELS
 from hotloop.trees import Tree, tree_map
 
 
@@ -29,8 +30,13 @@ def join_frames(stacks: Tree) -> Tree:
 
 
 def shift_images(obs: Tree, pixels: int, generator: torch.Generator) -> Tree:
-    """The batch of observations with each of its images shifted at random."""
-    return tree_map(lambda x: random_shift(x, pixels, generator) if pixels and x.dim() == 4 else x, obs)
+    """The batch of observations with each of its images shifted at random. A grid's cells stay where they are."""
+
+    def shift(x: Tensor) -> Tensor:
+        is_image = x.dim() == 4 and min(x.shape[2:]) >= (SMALLEST_PIXELS if x.dtype == torch.uint8 else SMALLEST_IMAGE)
+        return random_shift(x, pixels, generator) if pixels and is_image else x
+
+    return tree_map(shift, obs)
 
 
 def random_shift(images: Tensor, pixels: int, generator: torch.Generator) -> Tensor:

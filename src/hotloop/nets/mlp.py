@@ -12,6 +12,7 @@ from torch.nn import functional
 from hotloop.errors import SettingError
 from hotloop.kernels.shortcuts import in_pieces
 from hotloop.nets.precision import Network, reduced_precision
+from hotloop.nets.sizes import require_room_for_layers
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 HeadFactory: TypeAlias = Callable[[int, int], nn.Module]  # from the numbers of inputs and of outputs
@@ -41,6 +42,7 @@ class MLP(Network):
     ) -> None:
         super().__init__()
         self.widths = [int(width) for width in (inputs, *hidden, outputs)]
+        require_room_for_layers(self.widths)
         self.activation, self.layer_norm, self._widest = activation, layer_norm, max(self.widths)
         for i, (before, after) in enumerate(pairwise(self.widths)):
             layer, is_hidden = nn.Linear(before, after), i < len(hidden)
@@ -92,6 +94,7 @@ class EnsembleMLP(Network):
     ) -> None:
         super().__init__()
         self.members, self.widths = members, [int(width) for width in (inputs, *hidden, outputs)]
+        require_room_for_layers(self.widths, members)
         self.activation, self.layer_norm, self.norm_first = activation, layer_norm, norm_first
         for i, (before, after) in enumerate(pairwise(self.widths)):
             bound = (6 / (before + after)) ** 0.5

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hotloop.nets.precision import Network, reduced_precision
+from hotloop.nets.sizes import require_room_for_layers
 
 _EXPANSION, _MOMENTUM = 4, 0.01
 
@@ -21,6 +22,7 @@ class NormalizedResNet(Network):
 
     def __init__(self, members: int, inputs: int, width: int, blocks: int, outputs: int) -> None:
         super().__init__()
+        require_room_for_layers([inputs, width, *[_EXPANSION * width, width] * blocks, outputs], members)
         self.members = members
         self.input_norm, self.embedding = _BatchNorm(members, inputs), _Linear(members, inputs, width)
         self.blocks = nn.ModuleList(_Block(members, width) for _ in range(blocks))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from hotloop import interrupts
 from hotloop.errors import DeviceError, NonFiniteError, SettingError
 from hotloop.graphs.faults import Fault
 from hotloop.graphs.state import DeviceModule
@@ -135,11 +136,13 @@ class Optimizer(DeviceModule, SharedByRanks):
         norm = gradient_norm(self.ranks.all_reduce_mean(self._flatten(gradients, out=self._gradient)))
         is_finite = norm < math.inf  # False for NaN too, in one launch
         failed = ~is_finite
-        self.steps.add_(is_finite)
-        self.skipped.count.add_(failed)
         excess = None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp_(min=1.0)
-        for number, group in enumerate(self.groups):
-            self._step_group(number, self.lr if group.rate_ratio == 1 else self.lr * group.rate_ratio, excess, failed)
+        with interrupts.held:
+            self.steps.add_(is_finite)
+            self.skipped.count.add_(failed)
+            for number, group in enumerate(self.groups):
+                lr = self.lr if group.rate_ratio == 1 else self.lr * group.rate_ratio
+                self._step_group(number, lr, excess, failed)
         return norm
 
     def _step_group(self, number: int, lr: Tensor, excess: Tensor | None, failed: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from hotloop.errors import PlanningError
 from hotloop.module import Module
 from hotloop.nets.mlp import CustomEnsemble, EnsembleMLP, HeadFactory
-from hotloop.nets.normalizers import RunningMoments
+from hotloop.nets.normalizers import FeatureMoments
 from hotloop.settings import require_count, require_widths
 
 # A predicted deviation is a sigmoid between these, in standardised units: a soft bound on the log-variance.
@@ -45,8 +45,9 @@ class WorldModel(Module):
         require_count(1, state_size=state_size, action_size=action_size, members=members)
         require_widths(hidden=hidden)
         self.state_size, self.action_size, self.members = state_size, action_size, members
-        self.states = RunningMoments((state_size,), eps=1e-8)
-        self.outcomes = RunningMoments((state_size + 1,), eps=1e-12)
+        self.states = FeatureMoments((state_size,), clip=None)
+        # Predictions are multiplied by this scale, so a tiny one keeps still whatever has always been still.
+        self.outcomes = FeatureMoments((state_size + 1,), eps=1e-12, clip=None, still_scale=1e-6)
         outputs = 2 * (state_size + 1) + 1  # the outcome's means, the logits of its deviations, and that of going on
         self.network = (
             EnsembleMLP(members, state_size + action_size, hidden, outputs)

@@ -6,9 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotloop.envs import DeviceTask, EnvLike, TensorEnv, make_env
+from hotloop.envs import DeviceTask, EnvLike, Outcome, TensorEnv
+from hotloop.envs.base import check_start
+from hotloop.envs.border import Border
 from hotloop.envs.host import HostEnv
-from hotloop.envs.make import can_rebuild, is_device_task
+from hotloop.envs.make import is_device_task
+from hotloop.envs.sharing import borrowed
 from hotloop.errors import CaptureError, warn
 from hotloop.policies.policy import Policy
 from hotloop.settings import require_count
@@ -25,7 +28,8 @@ class Evaluation:
 
     returns: np.ndarray
     lengths: np.ndarray
-    successes: np.ndarray | None  # None unless the environment gives info["success"] or info["is_success"]
+    successes: np.ndarray | None  # at the last step; None unless there is an info["success"] or info["is_success"]
+    successes_once: np.ndarray | None = None  # at any step
 
     @property
     def mean_return(self) -> float:
@@ -35,8 +39,14 @@ class Evaluation:
     def success_rate(self) -> float | None:
         return None if self.successes is None else float(self.successes.mean())
 
+    @property
+    def success_once_rate(self) -> float | None:
+        return None if self.successes_once is None else float(self.successes_once.mean())
+
     def __str__(self) -> str:
         success = "" if self.successes is None else f", success {self.success_rate:.0%}"
+        if self.success_once_rate not in (None, self.success_rate):
+            success += f" at the end and {self.success_once_rate:.0%} at any step"
         return (
             f"return {self.mean_return:.1f} +/- {self.returns.std():.1f} over {len(self.returns)} episodes, "
             f"length {self.lengths.mean():.0f}{success}"
@@ -54,21 +64,24 @@ def evaluate(
     require_count(1, episodes=episodes, max_steps=max_steps)
     require_count(0, seed=seed)
     policy = policy.with_options()
-    batch = make_env(env, min(episodes, _AT_ONCE) if is_device_task(env) else None, policy.device)
-    try:
+    count = min(episodes, _AT_ONCE) if is_device_task(env) else None
+    with borrowed(policy.task.recipe(env), count, policy.device) as batch:
         policy.task.require_same_spaces(batch.observation_space, batch.action_space)
-        rounds = [_play(policy, batch, int(seed) + i, max_steps) for i in range(0, episodes, batch.num_envs)]
-    finally:
-        policy.graphs.clear()
-        if can_rebuild(env):
-            batch.close()
-    returns, lengths, successes, unfinished = (np.concatenate(part)[:episodes] for part in zip(*rounds, strict=True))
+        border = Border(batch.observation_space, batch.num_envs, policy.device)
+        try:
+            rounds = [
+                _play(policy, batch, border, int(seed) + i, max_steps) for i in range(0, episodes, batch.num_envs)
+            ]
+        finally:
+            policy.graphs.clear()
+    returns, lengths, *successes, unfinished = (np.concatenate(part)[:episodes] for part in zip(*rounds, strict=True))
+    border.check(int(lengths.sum()), episodes)
     if unfinished.any():
         warn(
             f"{unfinished.sum()} episode(s) had not ended after {max_steps:,} steps, and were cut there. "
             "Give the environment a time limit, or change max_steps."
         )
-    return Evaluation(returns, lengths, successes if batch.reports_success else None)
+    return Evaluation(returns, lengths, *(successes if batch.reports_success else (None, None)))
 
 
 class _Scores:
@@ -78,56 +91,92 @@ class _Scores:
         self.returns = torch.zeros(num_envs, dtype=torch.float64, device=device)
         self.lengths = torch.zeros(num_envs, dtype=torch.int64, device=device)
         self.successes = torch.zeros(num_envs, dtype=torch.bool, device=device)
+        self.successes_once = torch.zeros_like(self.successes)
         self.playing = torch.ones(num_envs, dtype=torch.bool, device=device)
 
-    def add(self, reward: Tensor, terminated: Tensor, truncated: Tensor, success: Tensor | None) -> None:
+    def add(self, reward: Tensor, valid: Tensor, over: Tensor, success: Tensor | None) -> None:
         self.returns.add_(torch.where(self.playing, reward, 0))
-        self.lengths.add_(self.playing)
-        ended = self.playing & (terminated | truncated)
+        self.lengths.add_(self.playing & valid)
+        ended = self.playing & over
         if success is not None:
             self.successes.logical_or_(ended & success)
+            self.successes_once.logical_or_(self.playing & success)
         self.playing.logical_xor_(ended)
 
+    def add_outcome(self, outcome: Outcome, border: Border) -> Outcome:
+        """Gives what may be acted on."""
+        outcome = border.conformed(outcome)
+        screened = border.screen(outcome)
+        self.add(screened.reward, outcome.valid, outcome.terminated | outcome.truncated, outcome.success)
+        return screened
+
+    def add_step_of(self, env: HostEnv) -> None:
+        """A recording wrapper's report takes the place of the sums."""
+        host, endings = env.host, env.endings
+        playing = self.playing.numpy()
+        self.successes.numpy()[playing & endings.was_over & endings.success] = True
+        playing &= ~endings.was_over
+        ended, reward = np.flatnonzero(playing & endings.over), np.where(np.isfinite(host.reward), host.reward, 0)
+        self.add(*map(torch.from_numpy, (reward, host.valid, endings.over, host.success)))
+        for own, reported in zip((self.returns.numpy(), self.lengths.numpy()), endings.reports_of(ended), strict=True):
+            own[ended] = np.where(np.isnan(reported), own[ended], reported)
+
     def arrays(self) -> tuple[np.ndarray, ...]:
-        return tuple(x.cpu().numpy() for x in (self.returns, self.lengths, self.successes, self.playing))
+        columns = self.returns, self.lengths, self.successes, self.successes_once, self.playing
+        return tuple(x.cpu().numpy() for x in columns)
 
 
 @torch.no_grad()
-def _play(policy: Policy, env: TensorEnv, seed: int, max_steps: int) -> tuple[np.ndarray, ...]:
+def _play(policy: Policy, env: TensorEnv, border: Border, seed: int, max_steps: int) -> tuple[np.ndarray, ...]:
     if not env.capturable:
-        return _play_step_by_step(policy, env, seed, max_steps).arrays()
+        return _play_step_by_step(policy, env, border, seed, max_steps).arrays()
     try:
-        return _play_on_device(policy, env, seed, max_steps).arrays()
+        return _play_on_device(policy, env, border, seed, max_steps).arrays()
     except CaptureError as error:
         policy.graphs.give_up(error)
-        return _play_on_device(policy, env, seed, max_steps).arrays()
+        return _play_on_device(policy, env, border, seed, max_steps).arrays()
 
 
-def _play_step_by_step(policy: Policy, env: TensorEnv, seed: int, max_steps: int) -> _Scores:
+def _start(policy: Policy, env: TensorEnv, border: Border, seed: int) -> tuple[Tree, Tensor | None]:
+    obs, legal = check_start(env, env.reset(seed))
+    border.restart()
+    policy.warn_if_mask_is_missing(legal)
+    return obs, legal
+
+
+def _play_step_by_step(policy: Policy, env: TensorEnv, border: Border, seed: int, max_steps: int) -> _Scores:
     """A simulator on the host has its results there already, so reading them does not wait for the device."""
     scores = _Scores(env.num_envs, "cpu" if isinstance(env, HostEnv) else env.device)
-    obs, legal = env.reset(seed)
+    (obs, legal), first = _start(policy, env, border, seed), None
     policy.reset()
     for _ in range(max_steps):
-        outcome = env.step(policy.decide(obs, legal))
+        action = policy.decide(obs, legal, first)
+        if isinstance(env, HostEnv):
+            outcome = env.step(action)
+            scores.add_step_of(env)
+            border.screen_on_host(outcome, env.host)
+            if env.endings.has_lives:  # the game goes on, but the agent has learned each life as an episode
+                first = outcome.terminated | ~outcome.valid
+        else:
+            outcome = scores.add_outcome(env.step(border.safe_action(action)), border)
         obs, legal = outcome.obs, outcome.legal
-        results = env.host if isinstance(env, HostEnv) else outcome
-        scores.add(*tree_map(torch.as_tensor, (results.reward, results.terminated, results.truncated, results.success)))
+        if border.has_seen_faults:
+            border.check()
         if not scores.playing.any():
             break
     return scores
 
 
-def _play_on_device(policy: Policy, env: TensorEnv, seed: int, max_steps: int) -> _Scores:
+def _play_on_device(policy: Policy, env: TensorEnv, border: Border, seed: int, max_steps: int) -> _Scores:
     """Acting, stepping and scoring are one graph. The episodes begin together, so the host knows when to plan."""
     scores, controller = _Scores(env.num_envs, env.device), policy.controller
-    obs, legal = tree_map(torch.clone, env.reset(seed))
+    obs, legal = tree_map(torch.clone, _start(policy, env, border, seed))
     carry, first = controller.initial_carry(env.num_envs), torch.ones_like(scores.playing)
 
     def finish_step(action: Tree, next_carry: Tree) -> None:
-        outcome = env.step(action)
-        scores.add(outcome.reward, outcome.terminated, outcome.truncated, outcome.success)
-        tree_copy((obs, legal, carry), (outcome.obs, outcome.legal, next_carry))
+        outcome = scores.add_outcome(env.step(border.safe_action(action)), border)
+        tree_map(lambda new, own: own.copy_(new), outcome.obs, obs)
+        tree_copy((legal, carry), (outcome.legal, next_carry))
         first.fill_(False)
 
     def evaluation_step() -> None:

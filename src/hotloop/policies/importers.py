@@ -1,11 +1,10 @@
 """Policies that other libraries trained."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from hotloop.agents.sample_factory import read_sample_factory
-from hotloop.io.archive import PathLike
 from hotloop.io.descriptions import Task
+from hotloop.io.paths import PathLike, user_path
 from hotloop.policies.policy import Policy
 from hotloop.system.devices import DeviceLike, resolve_device
 
@@ -19,5 +18,5 @@ def import_sample_factory(
     that Sample Factory does not ship: `(n,)` for one choice among n buttons, `(2, 1)` for two choices.
     """
     device = resolve_device(device)
-    settings, spec, controller = read_sample_factory(Path(path), button_groups)
+    settings, spec, controller = read_sample_factory(user_path(path), button_groups)
     return Policy(controller.to(device).eval(), settings, Task(spec.observation_space, spec.action_space), device)

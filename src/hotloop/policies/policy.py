@@ -1,17 +1,17 @@
 """A trained controller that speaks the environment's units."""
 
 import copy
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import safetensors.torch
 import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor
 
 from hotloop.contract import Algorithm, Controller
 from hotloop.envs.base import rows_without_legal_action
-from hotloop.errors import CheckpointError, SpaceError
+from hotloop.errors import CheckpointError, NonFiniteError, SpaceError, warn
 from hotloop.flow.particles import Reward
 from hotloop.flow.search import Search
 from hotloop.graphs.capture import Capture, graph_type
@@ -19,12 +19,15 @@ from hotloop.graphs.guard import inside_graph
 from hotloop.graphs.state import require_same_layout
 from hotloop.io.archive import MANIFEST, Archive, PathLike, write_archive
 from hotloop.io.descriptions import Task, algorithm_from_json, algorithm_to_json
+from hotloop.io.paths import user_path
 from hotloop.module import upgraded_state
 from hotloop.policies.acting import ActingGraphs
 from hotloop.policies.export import export_onnx
+from hotloop.policies.options import is_code, options_to_json, saved_options
 from hotloop.settings import given
-from hotloop.spaces.structure import category_counts, checked_arrays, flat_mask, space_tree
-from hotloop.system.devices import DeviceLike, resolve_device
+from hotloop.spaces.structure import category_counts, flat_mask, space_tree
+from hotloop.spaces.values import checked_arrays
+from hotloop.system.devices import DeviceLike, require_float32, resolve_device
 from hotloop.system.ranks import is_other_rank
 from hotloop.system.seeds import Rng, seeded
 from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
@@ -48,7 +51,29 @@ class Policy:
         self._spaces = space_tree(task.observation_space)
         keys = controller.actor_keys
         self._actor_spaces = self._spaces if keys is None else {key: self._spaces[key] for key in keys}
+        self._controller_options: dict[str, Any] = {}
+        self._warned_of_no_mask = False
         self.reset()
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        other = memo[id(self)] = copy.copy(self)
+        vars(other).update(copy.deepcopy(vars(self), memo))
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process builds it anew, as from a file.
+
+        Tensors go as bytes: a process pool would move them to shared memory, away from the trainer that updates them.
+        """
+        memory = dict(tree_items(self._carry, "carry")) | {"generator": self._generator.get_state()}
+        options = self._options() | {"capture": self.graphs.graph_type or False}
+        tensors = _as_bytes(self.controller.state_dict()), _as_bytes(memory)
+        return _unpickled, (self.algorithm, self.task, self.device, options, *tensors)
 
     def reset(self) -> None:
         """Forget the episode so far: recurrent state, stacked frames and pending actions."""
@@ -73,9 +98,11 @@ class Policy:
         other = copy.copy(self)
         other.deterministic = self.deterministic if deterministic is None else deterministic
         other._generator = Rng(self._generator.initial_seed() if seed is None else seed, self.device).generator
-        if options := given(search=search, execute=execute, reward=reward and self._in_training_units(reward)):
-            other.controller = self.controller.with_options(**options)
-        if capture is None and (reward is not None or _is_users_own(search)):
+        if options := given(search=search, execute=execute, reward=reward):
+            converted = given(reward=reward and self._in_training_units(reward))
+            other.controller = self.controller.with_options(**options | converted)
+            other._controller_options = self._controller_options | options
+        if capture is None and any(map(is_code, options.values())):
             capture = False
         other.graphs = self.graphs.empty_copy() if capture is None else ActingGraphs(graph_type(capture), self.device)
         other.reset()
@@ -83,7 +110,7 @@ class Policy:
 
     def act(self, obs: Any, legal: Any = None) -> Any:
         """The action for one observation, as `env.step` takes it. `legal` is `info["action_mask"]`."""
-        action = self.decide(self._checked(self._actor_spaces, obs, batched=False), self._mask(legal, None))
+        action = self._checked_action(self._checked(self._actor_spaces, obs, batched=False), self._mask(legal, None))
         return tree_map(lambda x: x.cpu().numpy()[0], action)
 
     def act_batch(self, obs: Any, legal: Any = None, *, first: Any = None) -> Any:
@@ -93,7 +120,7 @@ class Policy:
         begins = None if first is None else torch.as_tensor(first, dtype=torch.bool, device=self.device)
         if begins is not None and begins.shape != (rows,):
             raise SpaceError(f"first has shape {tuple(begins.shape)}. Give one flag for each of {rows} rows.")
-        action = self.decide(batch, self._mask(legal, rows), begins)
+        action = self._checked_action(batch, self._mask(legal, rows), begins)
         return action if isinstance(tree_leaves(obs)[0], Tensor) else tree_map(lambda x: x.cpu().numpy(), action)
 
     @torch.no_grad()
@@ -129,21 +156,54 @@ class Policy:
         return self._actions.decode(action), carry
 
     def save(self, path: PathLike) -> None:
-        """Write the policy alone, without replay or optimiser, to the folder `path`. Only rank 0 writes."""
+        """Write the policy alone, without replay or optimiser, to the folder `path`. Only rank 0 writes.
+
+        Its options are saved too. Your own `reward` or `search` is not, so `load_policy` asks for it.
+        """
         if is_other_rank():
             return
-        if Path(path, MANIFEST).exists() and "trainer" in Archive(path).manifest:
+        if (user_path(path) / MANIFEST).exists() and "trainer" in Archive(path).manifest:
             raise CheckpointError(f"{path} holds a whole checkpoint, which this would destroy. Choose another folder.")
         write_archive(path, self.to_json(), {"policy": self.controller.state_dict()})
 
     def export_onnx(self, path: PathLike) -> None:
         """Write one ONNX file that acts as this policy does, for any batch size. See docs/export.md."""
         if not is_other_rank():
-            export_onnx(self.controller, self.task, self.deterministic, Path(path))
+            export_onnx(self.controller, self.task, self.deterministic, user_path(path))
 
     def to_json(self) -> dict[str, Any]:
         algorithm, captured = algorithm_to_json(self.algorithm, self.task.spec()), self.graphs.graph_type is not None
-        return {"algorithm": algorithm, "task": self.task.to_json(), "capture": captured}
+        options = options_to_json(self._options())
+        return {"algorithm": algorithm, "task": self.task.to_json(), "capture": captured, "policy_options": options}
+
+    def _options(self) -> dict[str, Any]:
+        """The arguments of `with_options` that give this policy, but for `capture`."""
+        own = {"deterministic": bool(self.deterministic), "seed": self._generator.initial_seed()}
+        return own | self._controller_options
+
+    def warn_if_mask_is_missing(self, legal: Tensor | None) -> None:
+        if legal is None and self.task.masked and not self._warned_of_no_mask:
+            self._warned_of_no_mask = True
+            warn(
+                "This policy was trained with a mask of legal actions, and without one it may choose an illegal "
+                "action. Pass the mask as legal=, such as policy.act(obs, info['action_mask'])."
+            )
+
+    def _checked_action(self, obs: Tree, legal: Tensor | None, first: Tensor | None = None) -> Tree:
+        self.warn_if_mask_is_missing(legal)
+        carry = self._carry
+        action = self.decide(obs, legal, first)
+        for name, x in () if inside_graph() else tree_items(action, "action"):
+            if x.is_floating_point() and not x.isfinite().all():
+                self._carry = carry
+                raise NonFiniteError(f"The policy's {name} came out as NaN or infinite. {self._cause_of_nan()}")
+        return action
+
+    def _cause_of_nan(self) -> str:
+        for name, x in self.controller.state_dict().items():
+            if x.isnan().any():
+                return f"Its weights {name!r} hold a NaN: load an earlier save."
+        return "Check the observation for values far beyond those of training, and any network of your own."
 
     def _in_training_units(self, reward: Reward) -> Reward:
         def converted(obs: Tree, chunks: Tensor) -> Tensor:
@@ -160,7 +220,7 @@ class Policy:
         return self._carry, torch.zeros(rows, dtype=torch.bool, device=self.device) if first is None else first
 
     def _checked(self, spaces: Tree, obs: Any, batched: bool) -> Tree:
-        return tree_map(lambda x: x.to(self.device), checked_arrays(spaces, obs, batched))
+        return tree_map(lambda x: x.to(self.device), checked_arrays(spaces, obs, batched, values=not inside_graph()))
 
     def _mask(self, legal: Any, rows: int | None) -> Tensor | None:
         if legal is None:
@@ -180,31 +240,60 @@ class Policy:
         return torch.from_numpy(masks).to(self.device)
 
 
-def _is_users_own(search: Search | None) -> bool:
-    return search is not None and not type(search).__module__.startswith("hotloop.")
-
-
 def new_policy(algorithm: Algorithm, task: Task, device: DeviceLike) -> Policy:
     """A policy whose weights are yet to be filled in."""
+    require_float32()
     device = resolve_device(device)
     with seeded(0):
         return Policy(algorithm.controller(task.spec()).to(device).eval(), algorithm, task, device)
 
 
 def load_policy(
-    path: PathLike, *, algorithm: Algorithm | None = None, device: DeviceLike = "auto", capture: bool | None = None
+    path: PathLike,
+    *,
+    algorithm: Algorithm | None = None,
+    device: DeviceLike = "auto",
+    capture: bool | None = None,
+    search: Search | None = None,
+    reward: Reward | None = None,
 ) -> Policy:
-    """The policy in a folder that `Trainer.save` or `Policy.save` wrote. The replay is not read.
+    """The policy in a folder that `Trainer.save` or `Policy.save` wrote, with its options. The replay is not read.
 
-    On a card it is captured if it was when it was saved, unless `capture` says otherwise.
+    If it had your own `search` or `reward`, pass that again. On a card it is captured if it was when it was saved,
+    unless `capture` says otherwise.
     """
     archive = Archive(path)
     with archive.interpreting():
         task = Task.from_json(archive.manifest["task"])
         algorithm = algorithm or algorithm_from_json(archive.manifest["algorithm"], for_policy=True)
+        options = saved_options(archive.manifest, given(search=search, reward=reward, capture=capture))
     policy = new_policy(algorithm, task, device)
     with archive.interpreting():
-        state = upgraded_state(policy.controller, archive.read_state("policy", policy.controller))
-        require_same_layout(policy.controller.state_dict(), {name: x.shape for name, x in state.items()})
-        policy.controller.load_state_dict(state)
-        return policy.with_options(capture=bool(archive.manifest["capture"]) if capture is None else capture)
+        read_weights(archive, policy.controller)
+        return policy.with_options(**options)
+
+
+def read_weights(archive: Archive, controller: Controller) -> None:
+    state = upgraded_state(controller, archive.read_state("policy", controller))
+    require_same_layout(controller.state_dict(), {name: x.shape for name, x in state.items()})
+    controller.load_state_dict(state)
+
+
+def _as_bytes(tensors: dict[str, Tensor]) -> bytes:
+    return safetensors.torch.save(
+        {name: x.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, x in tensors.items()}
+    )
+
+
+def _unpickled(
+    algorithm: Algorithm, task: Task, device: torch.device, options: dict[str, Any], weights: bytes, memory: bytes
+) -> Policy:
+    policy, carry = new_policy(algorithm, task, device), safetensors.torch.load(memory)
+    policy.controller.load_state_dict(safetensors.torch.load(weights))
+    policy = policy.with_options(**options)
+    policy._generator.set_state(carry.pop("generator"))
+    if carry:
+        blank = policy.controller.initial_carry(1)
+        names = (name for name, _ in tree_items(blank, "carry"))
+        policy._carry = tree_map(lambda _: carry[next(names)].to(device), blank)
+    return policy

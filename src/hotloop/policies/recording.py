@@ -14,8 +14,8 @@ from hotloop.data.fit import clipped, conformed
 from hotloop.data.request import Contents
 from hotloop.data.slots import Episode, slots_from_episodes
 from hotloop.data.target import Target
-from hotloop.envs import EnvLike, TensorEnv, make_env
-from hotloop.envs.make import can_rebuild
+from hotloop.envs import EnvLike, TensorEnv
+from hotloop.envs.sharing import borrowed
 from hotloop.errors import SettingError, warn
 from hotloop.policies.evaluation import MAX_EPISODE_STEPS
 from hotloop.policies.policy import Policy
@@ -43,8 +43,9 @@ def record(
     if not isinstance(policy, Policy) and not callable(policy):
         raise SettingError(f"policy must be a Policy or a function of the observation, not a {type(policy).__name__}.")
     own_device = env.device if isinstance(env, TensorEnv) else "cpu"
-    batch = make_env(env, device=policy.device if isinstance(policy, Policy) else own_device)
-    try:
+    if isinstance(policy, Policy):
+        env, own_device = policy.task.recipe(env), policy.device
+    with borrowed(env, None, own_device) as batch:
         if isinstance(policy, Policy):
             policy.task.require_same_spaces(batch.observation_space, batch.action_space)
             policy = policy.with_options()
@@ -53,9 +54,6 @@ def record(
             while len(played) < episodes:
                 played += _play(policy, batch, int(seed), len(played), max_steps)
             slots = slots_from_episodes(played[:episodes])
-    finally:
-        if can_rebuild(env):
-            batch.close()
     return OfflineDataset(Contents("recording", slots, batch.observation_space, batch.action_space, spec), _NAME)
 
 

@@ -1,5 +1,6 @@
 """The memory pre-flight, in exact integers and before any allocation."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -26,10 +27,14 @@ def fit_capacity(
     require_count(1, **{setting: capacity}, **given(max_bytes=max_bytes))
     require_count(0, max_halvings=max_halvings)
     capacity, free = int(capacity), free_bytes(device)
+    if bytes_for(capacity) > free:
+        gc.collect()  # a trainer that was dropped, as when a notebook's cell is run again, may still hold its replay
+        free = free_bytes(device)
     budget = free if max_bytes is None else min(max_bytes, free)
+    source = f"the free memory on {device}" + ", within any limit on this job" * (device.type == "cpu")
     problem = (
         f"A {setting} of {capacity:,} needs {bytes_for(capacity):,} bytes, but the budget is {budget:,} "
-        f"({f'the free memory on {device}' if budget == free else 'max_bytes'})"
+        f"({source if budget == free else 'max_bytes'})"
     )
     for halvings in range(min(max_halvings + 1, capacity.bit_length())):
         if bytes_for(capacity >> halvings) <= budget:

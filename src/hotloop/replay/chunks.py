@@ -7,6 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from hotloop.contract import Run, Spec, Step
+from hotloop.errors import SettingError
 from hotloop.graphs.state import DeviceModule
 from hotloop.replay.budget import fit_capacity
 from hotloop.replay.samplers import Draw, Mixture, Uniform
@@ -57,7 +58,11 @@ class ChunkReplay(DeviceModule):
             self.mixture = Mixture(self.dataset_sampler, self.online_sampler, dataset_share)
 
     def store(self, step: Step) -> None:
-        assert self.online is not None
+        if self.online is None:
+            raise SettingError(
+                "This agent keeps no steps: its run has no environment, or it only imitates. "
+                "Give the trainer an environment, and FMQ its critics."
+            )
         now, successor = {"obs": step.obs, "action": step.action}, {"obs": step.next_obs}
         self.online.add(now, successor, step.reward, step.terminated, step.truncated, step.valid)
 

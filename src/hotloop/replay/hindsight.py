@@ -145,7 +145,13 @@ class Relabeller(DeviceModule):
         return self.reward(obs[ACHIEVED][store.moved(slots, torch.ones_like(slots))], obs[DESIRED][slots])
 
     def _call(self, name: str, achieved: Tensor, desired: Tensor) -> Tensor:
-        result = self._functions[name](achieved, desired)
+        try:
+            result = self._functions[name](achieved, desired)
+        except TypeError as error:
+            raise SettingError(
+                f"hindsight's {name} must take two tensors, the achieved and the desired goals: {error}. "
+                "To use the environment's own function, leave it out."
+            ) from error
         if not isinstance(result, Tensor) or result.shape != achieved.shape[:1]:
             found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
             raise SettingError(f"hindsight's {name} must give a tensor of {len(achieved)} values, but gave {found}.")

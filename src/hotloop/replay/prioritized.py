@@ -103,6 +103,16 @@ class PrioritizedReplay(CheckedReplay):
         self.sampler.update(indices, self._checked_errors(td_errors, indices), stale)
         self.sampler.bad_priority.poll()
 
+    def load_resized(self, saved: Mapping[str, Tensor]) -> str:
+        """Fill this empty replay with the latest rows in the state of one of another capacity. Says what is kept."""
+        for name in ("current_beta", "beta_clock"):
+            getattr(self, name).copy_(saved[name])
+        fields, added = self.fields.same_tree_in(saved, "fields."), int(saved["added"])
+        capacity = len(tree_leaves(fields)[0])
+        slots = torch.arange(max(0, added - min(capacity, self.capacity)), added) % capacity
+        self.add(tree_map(lambda x: x[slots], fields))
+        return f"The replay keeps {len(self):,} of its {min(added, capacity):,} rows."
+
     def _holds(self, indices: Tensor) -> Tensor:
         return (indices >= 0) & (indices < self.added.clamp(max=self.capacity))
 

@@ -1,5 +1,7 @@
 """On-policy storage."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,14 @@ class Rollout(DeviceModule):
         cursor = self.cursor
         tree_map(lambda field, new: field.index_copy_(0, cursor, new), self.rows, step)
         cursor.add_(self.num_envs).remainder_(self.size)
+
+    def seek(self, steps: int) -> None:
+        """Write next where a run that has taken `steps` environment steps must."""
+        self.cursor.copy_(torch.arange(self.num_envs) + steps % self.size)
+
+    def load_resized(self, saved: Mapping[str, Tensor]) -> str:
+        """Nothing is taken from the state of a rollout of another size."""
+        return "The unfinished rollout is dropped."
 
     def latest_rows(self) -> Tensor:
         return (self.cursor - self.num_envs) % self.size

@@ -1,6 +1,6 @@
 """Samplers choose slots of a store, and weight them. They read no field."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -76,6 +76,10 @@ class Priorities(DeviceModule):
         if indices.numel():
             stale = stale or self.nothing_stale
             self.kernels.write(self.sum_tree, indices, td_errors, self.shaping, stale, self.bad_priority.count)
+
+    def load_resized(self, saved: Mapping[str, Tensor]) -> str:
+        """Nothing is taken from priorities of another size: the rows that their store keeps get new ones."""
+        return ""
 
     def give_top_priority(self, indices: Tensor) -> None:
         leaves = self.sum_tree.largest.repeat(len(indices))

@@ -14,9 +14,11 @@ from hotloop.kernels.layout import LIVE, MAX_AGE, TERMINAL, Ending, Lanes, SumTr
 from hotloop.losses import generalized_advantages
 from hotloop.replay.budget import fit_capacity, row_bytes
 from hotloop.replay.episodes import EpisodeIndex
-from hotloop.trees import Tree, tree_map
+from hotloop.replay.resizing import rearranged
+from hotloop.trees import Tree, tree_copy, tree_map
 
 _SLOT_BYTES = 6  # a slot's reward, flags and age
+_ROWS_AT_ONCE = 4096  # bounds the memory that moving images takes
 
 
 class Window(NamedTuple):
@@ -91,7 +93,7 @@ class Store(DeviceModule):
             reward: float32. A step whose reward is not finite is left out, and counted in `bad_reward`.
             terminated: bool.
             truncated: bool.
-            valid: bool. Other rows are ignored.
+            valid: bool. Other rows are not stored. If one is also truncated, its lane's episode is cut before it.
         """
         ending = Ending(reward.contiguous(), terminated.contiguous(), truncated.contiguous(), valid.contiguous())
         slots, next_slots = self.kernels.append(self.lanes, self.sum_tree, ending, self.history, self.bad_reward.count)
@@ -148,6 +150,26 @@ class Store(DeviceModule):
         if self.episodes is not None:
             self.episodes.rebuild()
 
+    def load_resized(self, saved: Mapping[str, Tensor]) -> str:
+        """Fill this empty store with the latest steps in the state of one of another size. Says what is kept."""
+        lanes, room = self.lanes, self.lanes.length - self.history
+        sources, targets, is_last = rearranged(saved["heads"], saved["flags"], len(lanes.heads), lanes.length, room)
+        flags, fields = torch.where(is_last, 0, saved["flags"][sources]), self.fields.same_tree_in(saved, "fields.")
+        for part in torch.arange(len(sources)).split(_ROWS_AT_ONCE):
+            rows = tree_map(lambda x: x[sources[part]].to(self.device), fields)  # noqa: B023
+            self.kernels.put(self.fields.tensors, targets[part].to(self.device), rows)
+        for own, values in (
+            (lanes.flags, flags),
+            (lanes.rewards, saved["rewards"][sources]),
+            (lanes.ages, _ages(flags)),
+        ):
+            own[targets] = values.to(own)
+        lanes.heads.copy_(torch.bincount(targets // lanes.length, minlength=len(lanes.heads)))
+        self.reindex()
+        if self.sum_tree is not None:
+            tree_copy(self.sum_tree[:3], SumTree.of((lanes.flags != 0).float())[:3])
+        return f"The replay keeps {len(self):,} of its {int(saved['flags'].count_nonzero()):,} transitions."
+
     def _set_up(self, lanes: Lanes, history: int, saved: tuple[str, ...]) -> None:
         self.lanes, self.history, self.size, self.device = lanes, history, len(lanes.flags), lanes.flags.device
         self.kernels = kernels_for(self.device)
@@ -188,10 +210,8 @@ class FrozenStore(Store):
         raise TypeError("A dataset's store is only read. Add steps to a Store of their own.")
 
     def reindex(self) -> None:
-        live, slots = self.lanes.flags != 0, torch.arange(self.size, device=self.device)
-        self.starts.copy_(live.nonzero()[:, 0])
-        beginnings = torch.where(live.roll(1), 0, slots).cummax(0).values
-        self.lanes.ages.copy_((slots - beginnings).clamp_(max=MAX_AGE))
+        self.starts.copy_(self.lanes.flags.nonzero()[:, 0])
+        self.lanes.ages.copy_(_ages(self.lanes.flags))
         super().reindex()
 
     def largest_return(self, gamma: float) -> Tensor:
@@ -206,6 +226,13 @@ class FrozenStore(Store):
         if (live := state.pop(f"{prefix}fields.tree/live", None)) is not None:
             state[f"{prefix}flags"] = _flags(live, state.pop(f"{prefix}fields.tree/terminal"))
             state[f"{prefix}rewards"] = state.pop(f"{prefix}fields.tree/reward", torch.zeros(live.shape))
+
+
+def _ages(flags: Tensor) -> Tensor:
+    """For slots in the order of time, where an episode begins after each slot that is not live."""
+    slots = torch.arange(len(flags), device=flags.device)
+    beginnings = torch.where(flags.roll(1) != 0, 0, slots).cummax(0).values
+    return (slots - beginnings).clamp_(max=MAX_AGE)
 
 
 def _flags(live: Tensor, terminal: Tensor) -> Tensor:

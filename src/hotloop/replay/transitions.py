@@ -157,7 +157,7 @@ class TransitionReplay(CheckedReplay):
         changes = tree_map(torch.ne, self.online.take("obs", self.online.head_slots()), step["obs"])
         jumped = torch.cat([x.reshape(self.num_envs, -1) for x in tree_leaves(changes)], 1).any(1)
         self.interrupt(jumped & step["valid"])
-        self.store(**step)
+        self.store(**step | {"truncated": step["truncated"] & step["valid"]})
         self.online.bad_reward.poll()
 
     def store(
@@ -171,7 +171,10 @@ class TransitionReplay(CheckedReplay):
         valid: Tensor,
         next_legal: Tensor | None = None,
     ) -> None:
-        """`add` without its checks, for device tensors of the right dtypes that continue each episode."""
+        """`add` without its checks, for device tensors of the right dtypes that continue each episode.
+
+        A row that is truncated and not valid, as a trainer's dropped step is, cuts its episode before it.
+        """
         successor = {"obs": next_obs, "next_legal": next_legal} if self.masked else {"obs": next_obs}
         self.online.add({"obs": obs, "action": action}, successor, reward, terminated, truncated, valid)
 

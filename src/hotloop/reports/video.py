@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from hotloop.envs import Outcome, TensorEnv, make_env
-from hotloop.envs.doom import is_doom
+from hotloop.envs.make import is_game
 from hotloop.errors import CheckpointError, EnvError, SettingError
 from hotloop.policies.evaluation import evaluate
 from hotloop.policies.policy import Policy
@@ -28,7 +28,7 @@ def record_video(policy: Policy, env_id: str, path: Path, episodes: int = 1, see
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise SettingError(f"Cannot tell how to write {path}. End its name with .mp4 or .gif.")
     imageio = import_extra("imageio.v2", "viz", "Writing a video")
-    env, draw, rate = _camera(env_id, policy)
+    env, draw, rate = _camera(policy.task.recipe(env_id), policy)
     if path.suffix.lower() == ".gif":
         encoding: dict[str, Any] = {"duration": 1000 / rate, "loop": 0}
     else:
@@ -47,7 +47,7 @@ def record_video(policy: Policy, env_id: str, path: Path, episodes: int = 1, see
 
 
 def _camera(env_id: str, policy: Policy) -> tuple[TensorEnv, Callable[[Tree], np.ndarray], float]:
-    if is_doom(env_id) or env_id.startswith("ALE/"):
+    if is_game(env_id):
         return make_env(env_id, device=policy.device), _as_seen, GAME_RATE
     try:
         single: Any = gym.make(env_id.removeprefix("hotloop/"), render_mode="rgb_array")

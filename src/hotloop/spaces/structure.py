@@ -1,7 +1,7 @@
 """Gymnasium spaces as trees, as tensors and as JSON."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -87,33 +87,13 @@ def category_counts(leaf: gym.Space) -> np.ndarray:
 def flat_mask(mask: Any) -> np.ndarray:
     """A legal-action mask as one row. Gymnasium gives a MultiDiscrete space's as a tuple of arrays."""
     parts = mask if isinstance(mask, tuple) else (mask,)
-    return np.concatenate([flat_mask(p) if isinstance(p, tuple) else np.ravel(p) for p in parts]) != 0
-
-
-def checked_arrays(spaces: Tree, value: Any, batched: bool, path: str = "observation") -> Tree:
-    """A user's value as a tree of tensors, refused unless it has the spaces' structure and shapes."""
-    if isinstance(spaces, dict):
-        missing = [key for key in spaces if not isinstance(value, Mapping) or key not in value]
-        if missing:
-            raise SpaceError(f"The {path} must be a dict, and lacks the keys {missing}.")
-        return {key: checked_arrays(part, value[key], batched, f"{path}[{key!r}]") for key, part in spaces.items()}
-    if isinstance(spaces, tuple):
-        if not isinstance(value, tuple | list) or len(value) != len(spaces):
-            raise SpaceError(f"The {path} must be a tuple of {len(spaces)} parts.")
-        return tuple(checked_arrays(part, value[i], batched, f"{path}[{i}]") for i, part in enumerate(spaces))
-    try:
-        tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
-    except (TypeError, ValueError):
+    flags = np.concatenate([flat_mask(p) if isinstance(p, tuple) else np.ravel(p) for p in parts])
+    if flags.dtype.kind not in "bu" and (flags.dtype.kind not in "if" or not ((flags >= 0) & (flags < np.inf)).all()):
         raise SpaceError(
-            f"The {path} must be an array of numbers, not a {type(value).__name__}. "
-            "Note that env.reset() returns (observation, info)."
-        ) from None
-    if tensor.dim() < batched or tensor.shape[batched:] != spaces.shape:
-        expected = f"a batch of {spaces.shape}" if batched else f"one {spaces.shape}; act_batch takes a batch"
-        raise SpaceError(f"The {path} has shape {tuple(tensor.shape)}. Expected {expected}.")
-    if tensor.is_floating_point() and storage_dtype(spaces) == torch.uint8:
-        raise SpaceError(f"The {path} holds floats, but its space is uint8. Pass it as the environment gives it.")
-    return (tensor if batched else tensor[None]).to(storage_dtype(spaces))
+            f"The action mask is {mask!r:.100}. Give 1 or True for a legal action and 0 or False for the others, "
+            "not values to add to the logits."
+        )
+    return flags != 0
 
 
 def space_to_json(space: gym.Space) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """Choosing a device, and asking how much memory it has."""
 
 import os
-from pathlib import Path
 from typing import TypeAlias
 
 import torch
 
-from hotloop.errors import DeviceError
+from hotloop.errors import DeviceError, SettingError
+from hotloop.system.cgroups import rooms_under_limits
 
 DeviceLike: TypeAlias = str | torch.device
 
@@ -44,15 +44,19 @@ def describe_device(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
+def require_float32() -> None:
+    if (dtype := torch.get_default_dtype()) != torch.float32:
+        raise SettingError(
+            f"torch's default dtype is {dtype}, and hotloop computes in float32. Call torch.set_default_dtype("
+            "torch.float32) first, and give your simulator's own tensors their dtype explicitly."
+        )
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     import psutil  # here, to keep `import hotloop` quick
 
-    available = psutil.virtual_memory().available
-    # A container's limit can be far below the machine's memory, and passing it kills the process.
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        return min(available, int(text) - psutil.Process().memory_info().rss)
-    return available
+    # A job's limit can be far below the machine's memory, and passing it kills the process.
+    return min([psutil.virtual_memory().available, *rooms_under_limits()])

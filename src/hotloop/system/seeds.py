@@ -2,13 +2,17 @@
 
 import hashlib
 import secrets
+import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hotloop.errors import warn
 from hotloop.module import Module
 
 
@@ -20,8 +24,9 @@ def derive_seed(*parts: object) -> int:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the global CPU generator, which initialises networks, and put it back afterwards."""
-    with torch.random.fork_rng(devices=[]):
+    """Seed the global CPU generator, which initialises networks, and put it back afterwards. Threads take turns."""
+    with _one_thread, torch.random.fork_rng(devices=[]):
+        _note_other_threads(_stand_ins[torch.device("cpu")])
         torch.default_generator.manual_seed(seed)
         yield
 
@@ -48,26 +53,74 @@ class Rng(Module):
 class NetworkRng(Rng):
     """Takes the place of torch's global generator while a trainer runs, so that dropout follows the seed too."""
 
+    _has_warned = False
+
     @contextmanager
     def as_global(self) -> Iterator[None]:
-        device = self.generator.device
-        if device.type == "cuda":
-            # This swaps the state object, to which the graphs that are captured meanwhile stay tied.
-            torch.cuda.init()
-            default: Any = torch.cuda.default_generators[device.index]
-            outer = default.graphsafe_get_state()
-            default.graphsafe_set_state(self.generator)
-            try:
-                yield
-            finally:
-                default.graphsafe_set_state(outer)
-            return
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(self.generator.get_state())
-            try:
-                yield
-            finally:
-                self.generator.set_state(torch.get_rng_state())
+        """Trainers in other threads may do this at the same time, which matters only if one of them draws."""
+        device, before = self.generator.device, self.generator.get_state()
+        own, stack = _StandIn(self.generator), _stand_ins[device]
+        with _one_thread:
+            own.is_shared = _note_other_threads(stack)
+            if not stack:
+                stack.append(_StandIn(_global_generator(device), thread=None))
+            _hand_over(device, stack[-1].generator, self.generator)
+            stack.append(own)
+        try:
+            yield
+        finally:
+            with _one_thread:
+                current = stack[-1]
+                stack.remove(own)
+                _hand_over(device, current.generator, stack[-1].generator)
+                if len(stack) == 1:
+                    stack.clear()
+        if own.is_shared and not self._has_warned and not torch.equal(before, self.generator.get_state()):
+            self._has_warned = True
+            warn(
+                "Something drew from torch's global generator, as dropout does, while trainers ran in several threads. "
+                "Threads share that generator, so these runs will not repeat. Give each trainer its own process."
+            )
 
     def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
         state.setdefault(f"{prefix}_extra_state", self.get_extra_state())  # format 1 had none
+
+
+@dataclass(eq=False)
+class _StandIn:
+    generator: torch.Generator
+    thread: int | None = field(default_factory=threading.get_ident)
+    is_shared: bool = False
+
+
+_one_thread = threading.RLock()
+# For each device, the user's own generator and then those that stand in for it. Only the last one is drawn from.
+_stand_ins: defaultdict[torch.device, list[_StandIn]] = defaultdict(list)
+
+
+def _note_other_threads(stack: list[_StandIn]) -> bool:
+    others = [other for other in stack if other.thread not in (None, threading.get_ident())]
+    for other in others:
+        other.is_shared = True
+    return bool(others)
+
+
+def _global_generator(device: torch.device) -> torch.Generator:
+    """One that keeps the global state while another stands in."""
+    if device.type == "cuda":
+        return _cuda_default(device).graphsafe_get_state()
+    return torch.default_generator.clone_state()
+
+
+def _hand_over(device: torch.device, current: torch.Generator, following: torch.Generator) -> None:
+    if device.type == "cuda":
+        # This swaps the state object, to which the graphs that are captured meanwhile stay tied.
+        _cuda_default(device).graphsafe_set_state(following)
+    else:
+        current.set_state(torch.get_rng_state())
+        torch.set_rng_state(following.get_state())
+
+
+def _cuda_default(device: torch.device) -> Any:
+    torch.cuda.init()
+    return torch.cuda.default_generators[device.index]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from hotloop.contract import Algorithm, Clock, Run, runs_on_host
 from hotloop.data import OfflineDataset
@@ -17,7 +18,7 @@ from hotloop.envs.make import can_rebuild
 from hotloop.errors import CaptureError, CheckpointError, HotloopWarning, SettingError
 from hotloop.graphs.capture import WARM_UP_CALLS, Captured
 from hotloop.graphs.guard import Guard
-from hotloop.graphs.lines import line_that_sets
+from hotloop.graphs.lines import current_line, line_that_sets
 from hotloop.graphs.private import FUSED_OPTIMIZER_STEPS
 from hotloop.graphs.shortcuts import as_on_a_card
 from hotloop.nets.modes import TrainingMode
@@ -110,13 +111,17 @@ def check_meta(trial: Trial) -> None:
     with seeded(0):
         run = Run(meta, still.num_envs, 0, offline, goals=trainer.engine.goals)
         agent = trainer.policy.algorithm.build(task.spec(), run).eval()
-    agent.anneal(Clock(0, 0, steps))
+    with _Schedule("anneal"):
+        agent.anneal(Clock(0, 0, steps))
     collector = Collector(still, agent, task, start, 0, Mode(meta, _OnMeta))
     collector.step()
     if agent.controller.plan_steps > 1:
         collector.captured_follow()
-    due = [agent.due(Clock(now, now + still.num_envs, steps)) for now in range(0, steps, still.num_envs)]
-    due += [agent.due_offline(Clock(now, now + 1, _OFFLINE_UPDATES)) for now in range(_OFFLINE_UPDATES) if offline]
+    with _Schedule("due"):
+        due = [list(agent.due(Clock(now, now + still.num_envs, steps))) for now in range(0, steps, still.num_envs)]
+    with _Schedule("due_offline"):
+        clocks = [Clock(now, now + 1, _OFFLINE_UPDATES) for now in range(_OFFLINE_UPDATES) if offline]
+        due += [list(agent.due_offline(clock)) for clock in clocks]
     for work in dict.fromkeys(work for each in due for work in each):
         if not runs_on_host(work):
             with TrainingMode(agent):
@@ -125,7 +130,8 @@ def check_meta(trial: Trial) -> None:
 
 def check_replay(trial: Trial) -> None:
     """Finds frozen Python values: a run on recorded operations must equal an eager one, bit for bit."""
-    with trial.trainer(False) as eager, trial.trainer(Recorded) as replayed:
+    with trial.trainer(False) as eager, trial.trainer(Recorded) as replayed, warnings.catch_warnings():
+        warnings.simplefilter("ignore", HotloopWarning)  # of a frozen value, whose very line is found below
         name = _first_difference(trial.run(eager).agent, trial.run(replayed).agent)
     if name is not None:
         with trial.trainer(Compared) as compared:  # slower, but it can tell the line
@@ -211,6 +217,26 @@ class _MetaGuard(Guard):
         if getattr(operation, "overloadpacket", None) in FUSED_OPTIMIZER_STEPS:
             return super().run(lambda *args, **kwargs: None, args, kwargs)  # it has no meta kernel
         return super().run(operation, args, kwargs)
+
+
+class _Schedule(TorchFunctionMode):
+    """Watches a method that runs on the host at every step. It may write to tensors, but must read none."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **kwargs or {})
+        except (RuntimeError, TypeError) as error:
+            if "meta" not in str(error):
+                raise
+            raise CaptureError(
+                f"The agent's {self.name} reads a tensor on the host, which makes every step wait for the device. "
+                f"It must follow from the clock alone: count by clock.steps, or choose with torch.where inside "
+                f"the update.{current_line()}"
+            ) from None
 
 
 class _OnMeta(Captured):

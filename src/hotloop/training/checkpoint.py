@@ -1,29 +1,38 @@
 """An engine's state, into an archive's groups and back."""
 
+import math
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from hotloop.contract import declared
-from hotloop.errors import warn
-from hotloop.graphs.state import require_same_layout
-from hotloop.io.archive import Archive
-from hotloop.io.descriptions import Task, pack, unpack
-from hotloop.module import upgraded_state
-from hotloop.settings import fill_defaults
+from hotloop.errors import ChangeError, CheckpointError, warn
+from hotloop.graphs.state import EXTRA_STATE, require_same_layout
+from hotloop.io.descriptions import pack, unpack
+from hotloop.module import current_names, upgraded_state
+from hotloop.optim import Optimizer
+from hotloop.replay.store import FrozenStore
+from hotloop.system.seeds import Rng
 from hotloop.training.engine import Engine
+from hotloop.training.resuming import SavedRun
 
-_CONTROLLER = "agent.controller."
+_CONTROLLER, _NOW = "agent.controller.", "collector.now."
 
 
 def engine_state(engine: Engine, env_is_open: bool) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
     """This rank's JSON values and groups of tensors. Rank 0 holds the policy's weights, which all ranks share."""
     rank, env_tensors = engine.ranks.index, dict[str, Tensor]()
-    env_state = engine.env.state_dict() if engine.env and env_is_open and not engine.mid_step else None
+    env_state = None
+    if engine.collector and engine.hold and env_is_open:
+        with engine.hold.unwatched():
+            if engine.episodes_are_whole and not engine.collector.border.tainted.any():
+                env_state = engine.collector.env.state_dict()
     values = {
         "totals": engine.learner.drain_meters(),
         "dataset": engine.shard_size,
         "env": pack(env_state, env_tensors),
+        "env_statistics": pack(engine.statistics.state_dict(), env_tensors),
+        "clock_lag": engine.clock_lag,
+        "first_rates": _first_rates(engine),
     }
     policy = {} if rank else {"policy": engine.agent.controller.state_dict()}
     # A buffer, such as BatchNorm's statistics, may differ between ranks.
@@ -33,40 +42,143 @@ def engine_state(engine: Engine, env_is_open: bool) -> tuple[dict[str, Any], dic
     return values, policy | {f"rank{rank}": own, f"env{rank}": env_tensors}
 
 
-def restore_engine(engine: Engine, archive: Archive) -> None:
-    saved, rank, modules = archive.manifest["trainer"], engine.ranks.index, engine.modules()
-    policy = archive.read_state("policy", engine.agent.controller)
-    state = {_CONTROLLER + name: x for name, x in policy.items()} | archive.read_state(f"rank{rank}", modules)
-    state = upgraded_state(modules, state)
-    # A run that had only a dataset can be given an environment, whose side of the state then starts afresh.
-    first_env = engine.env is not None and not saved["options"]["num_envs"]
-    if first_env:
-        state = modules.state_dict() | state
-    require_same_layout(modules.state_dict(), {name: x.shape for name, x in state.items()})
-    modules.load_state_dict(state)
-    engine.learner.updates, engine.learner.totals = saved["updates"], saved["ranks"][rank]["totals"]
+def restore_engine(engine: Engine, saved: SavedRun) -> None:
+    """Give a new engine the saved state, but for the parts that the user's changes replace."""
+    own_values, steps = saved.state["ranks"][engine.ranks.index], saved.state["online"]["done"] // engine.ranks.count
+    resized = _restore_tensors(engine, saved)
+    engine.learner.updates, engine.learner.totals = saved.state["updates"], own_values["totals"]
+    (engine.clock_lag,) = saved.archive.counts([own_values["clock_lag"]])
+    if engine.env is None or not saved.had_env:
+        return
+    env_tensors = saved.archive.read(f"env{engine.ranks.index}")
+    statistics = unpack(own_values["env_statistics"], env_tensors)
+    engine.statistics.load_state_dict(statistics)
+    has_other_envs = engine.num_envs != saved.num_envs
+    if resized or has_other_envs:
+        engine.begin_round(steps)
+        changes = [f"num_envs from {saved.num_envs} to {engine.num_envs}"] * has_other_envs
+        warn(
+            f"The run goes on with its weights and optimiser after a change of "
+            f"{' and '.join([*changes, *map(str, saved.changes)]) or 'size'}. {' '.join(resized)} Its episodes restart."
+        )
+    if saved.changes and saved.state["updates"] == saved.state["offline"]["done"]:
+        engine.repeat_warm_up_if_missed(steps)
+    if resized or has_other_envs or saved.changes_option("seed") or saved.is_of_another_task(engine):
+        engine.restart_episodes(steps)
+    else:
+        _restore_episodes(engine, saved, steps, unpack(own_values["env"], env_tensors))
+        engine.statistics.load_state_dict(statistics)  # again, since a reset has moved them
 
+
+def _restore_tensors(engine: Engine, saved: SavedRun) -> list[str]:
+    """Gives a sentence for each memory that has changed its size, on what is kept of it."""
+    archive, modules, group = saved.archive, engine.modules(), f"rank{engine.ranks.index}"
+    own, entries = modules.state_dict(), archive.manifest["groups"][group]["tensors"]
+    names = current_names(modules, entries)
+    shapes = {now: tuple(entries[name]["shape"]) for name, now in names.items()}
+    misfits = [name for name in own if shapes.get(name, own[name].shape) != own[name].shape]
+    misfits = [name for name in misfits if not name.endswith(EXTRA_STATE)]
+    resized = _memories_holding(misfits, modules)
+    replaced, notes = (*resized, *_replaced_modules(modules, saved)), []
+    if saved.changes and _under(_NOW, shapes) != _under(_NOW, {name: x.shape for name, x in own.items()}):
+        replaced, notes = (*replaced, _NOW), ["What the policy remembers of its running episodes is dropped."]
+    fresh = {name for name in own if name.startswith(replaced)}
+    fresh |= {name for name in misfits if name.startswith("collector.") and engine.num_envs != saved.num_envs}
+    fresh |= {name for name in misfits if _follows_num_envs(shapes[name], own[name].shape, engine, saved)}
+    may_differ = fresh | {"collector.tally.table"}  # which format 1 had shorter
+    refused = [name for name in misfits if name not in may_differ]
+    _require_fit({name: own[name] for name in refused}, {name: shapes[name] for name in refused}, saved)
+
+    as_built = {name: x.clone() for name, x in own.items() if x.dim() == 0 and x.is_floating_point()}
+    policy = archive.read_state("policy", engine.agent.controller)
+    in_place = own.keys() - fresh - set(misfits)
+    into = {name: own[now] for name, now in names.items() if now in in_place and not now.endswith(EXTRA_STATE)}
+    found = {names[name]: x for name, x in archive.read(group, into).items()}
+    state = {_CONTROLLER + name: x for name, x in policy.items()}
+    state |= {name: x for name, x in found.items() if not name.startswith(replaced)}
+    state = upgraded_state(modules, state | {name: own[name] for name in fresh})
+    if engine.env is not None and not saved.had_env:  # the environment's side of the state starts afresh
+        state = own | state
+    state |= _changed_scalars(as_built, state, engine, saved)
+    _require_fit(own, {name: x.shape for name, x in state.items()}, saved)
+    modules.load_state_dict(state)
+    parts = ({name.removeprefix(path): x for name, x in found.items() if name.startswith(path)} for path in resized)
+    notes += [memory.load_resized(part) for memory, part in zip(resized.values(), parts, strict=True)]
+    return [note for note in notes if note]
+
+
+def _under(prefix: str, shapes: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(shape) for name, shape in shapes.items() if name.startswith(prefix)}
+
+
+def _require_fit(own: dict[str, Tensor], shapes: dict[str, Any], saved: SavedRun) -> None:
+    try:
+        require_same_layout(own, shapes)
+    except CheckpointError as error:
+        if not saved.changes:
+            raise
+        raise ChangeError(
+            f"The run cannot go on with a change of {' and '.join(map(str, saved.changes))}: what it has stored does "
+            "not fit. Leave that as it was, or begin a new run with start_from=."
+        ) from error
+
+
+def _memories_holding(names: list[str], modules: nn.Module) -> dict[str, Any]:
+    """The outermost modules that hold these tensors and can load a state of another size, by their prefixes."""
+    memories: dict[str, Any] = {}
+    for path, module in modules.named_modules():
+        is_outermost = hasattr(module, "load_resized") and not path.startswith(tuple(memories))
+        if is_outermost and not isinstance(module, FrozenStore) and any(x.startswith(f"{path}.") for x in names):
+            memories[f"{path}."] = module
+    return memories
+
+
+def _replaced_modules(modules: nn.Module, saved: SavedRun) -> list[str]:
+    """The prefixes of what a new dataset or a new seed replaces."""
+    kinds = (FrozenStore,) * (saved.given.get("dataset") is not None) + (Rng,) * saved.changes_option("seed")
+    return [f"{path}." for path, module in modules.named_modules() if isinstance(module, kinds)]
+
+
+def _follows_num_envs(before: tuple[int, ...], now: tuple[int, ...], engine: Engine, saved: SavedRun) -> bool:
+    counts = saved.num_envs, engine.num_envs
+    return len(before) == len(now) and all(x == y or (x, y) == counts for x, y in zip(before, now, strict=True))
+
+
+def _changed_scalars(
+    as_built: dict[str, Tensor], state: dict[str, Tensor], engine: Engine, saved: SavedRun
+) -> dict[str, Tensor]:
+    """A setting that lives in a tensor, as a learning rate does, must not be overwritten by its old value."""
+    before = saved.state["ranks"][engine.ranks.index]["first_rates"]  # None in format 1
+    rates = _first_rates(engine)
+    names = [name for name in rates if (saved.changes if before is None else before.get(name) != rates[name])]
+    for change in saved.changes:
+        for name in as_built.keys() & state.keys():
+            holds_it = _holds(state[name], change.before) and _holds(as_built[name], change.now) and change.now
+            if holds_it or (name.endswith(f".{change.name}") and _holds(as_built[name], change.now)):
+                names.append(name)
+    return {name: as_built[name] for name in names}
+
+
+def _holds(scalar: Tensor, value: Any) -> bool:
+    return isinstance(value, int | float) and math.isclose(float(scalar), value, rel_tol=1e-6)
+
+
+def _first_rates(engine: Engine) -> dict[str, float]:
+    optimizers = ((path, x) for path, x in engine.modules().named_modules() if isinstance(x, Optimizer))
+    return {f"{path}.lr": optimizer.first_lr for path, optimizer in optimizers}
+
+
+def _restore_episodes(engine: Engine, saved: SavedRun, steps: int, env_state: Any) -> None:
+    assert engine.env is not None
     gaps, device_type = [], engine.mode.device.type
-    if saved["device"] != device_type:
-        gaps.append(f"Random state does not carry from {saved['device']} to {device_type}, so it was reseeded.")
-    env_state = unpack(saved["ranks"][rank]["env"], archive.read(f"env{rank}"))
-    if engine.env and not first_env and (env_state is None or not engine.env.load_state_dict(env_state)):
-        engine.restart_episodes(saved["online"]["done"])
+    if saved.state["device"] != device_type:
+        gaps.append(f"Random state does not carry from {saved.state['device']} to {device_type}, so it was reseeded.")
+    if env_state is None or not engine.env.load_state_dict(env_state):
+        engine.restart_episodes(steps)
         gaps.append(
-            "The environments' state could not be saved, so their episodes restart. Nothing is learned across "
+            "The environments' state could not be saved, so their episodes restart, as do the statistics of any "
+            "wrapper in another process. Nothing is learned across "
             "the gap. For an exact resume, give the environment state_dict() and load_state_dict()."
         )
     if gaps:
         warn(" ".join(["This run will not repeat the unbroken one exactly.", *gaps]))
-
-
-def with_saved_defaults(algorithm: Any, task: Task, saved: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """What is not given stays as the run had it. Gives the algorithm, and those defaults.
-
-    A run that had no environment has none for its number of environments yet, so nothing is filled in for it.
-    """
-    if not saved["options"]["num_envs"]:
-        return algorithm, {}
-    for_one = declared(algorithm, "defaults_for")(task.spec(), 1, bool(saved["ranks"][0]["dataset"]))
-    defaults = {name: saved["defaults"].get(name, value) for name, value in for_one.items()}
-    return fill_defaults(algorithm, defaults), defaults

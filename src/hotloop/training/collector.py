@@ -6,13 +6,17 @@ With an environment that can be captured too, the whole step is one graph, and s
 import functools
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hotloop import interrupts
 from hotloop.contract import Agent, Decision, Step
 from hotloop.envs import Outcome, TensorEnv
+from hotloop.envs.base import check_start
+from hotloop.envs.border import Border
 from hotloop.envs.host import HostEnv
 from hotloop.errors import EnvError
 from hotloop.graphs.capture import Captured
@@ -23,13 +27,16 @@ from hotloop.graphs.state import Buffers, DeviceModule
 from hotloop.io.descriptions import Task
 from hotloop.spaces.structure import category_counts
 from hotloop.system.seeds import Rng
-from hotloop.training.meters import EpisodeTally
+from hotloop.training.meters import EpisodeTally, HostTally
 from hotloop.training.mode import Mode
 from hotloop.trees import Tree, tree_copy, tree_map
 
 
 class Collector(DeviceModule):
     """Holds what the agent will act on next, in training units."""
+
+    # One rank of several cannot leave in the middle of a step. It is given a context that keeps its errors for later.
+    deferring: Callable[[], AbstractContextManager[None]] | None = None
 
     def __init__(
         self,
@@ -48,8 +55,11 @@ class Collector(DeviceModule):
         self._remember, self._interrupt = agent.observe, agent.interrupt
         self.observations, self.actions = task.codecs(device)
         self.rng = Rng(seed, device)
-        self.tally = EpisodeTally(env.num_envs, device)
-        self.obs, self.legal = tree_map(torch.clone, (self.observations.encode(start[0]), start[1]))
+        self.host_env, self.env_has_failed = env if isinstance(env, HostEnv) else None, False
+        self.tally: Any = HostTally(env.num_envs) if self.host_env else EpisodeTally(env.num_envs, device)
+        self.border = Border(task.observation_space, env.num_envs, device)
+        first = self.observations.encode(start[0]), start[1] if task.masked else None
+        self.obs, self.legal = tree_map(lambda x: x.detach().clone(), first)
         self.first = torch.ones(env.num_envs, dtype=torch.bool, device=device)
         self.carry = controller.initial_carry(env.num_envs)
         self.now = Buffers({"obs": self.obs, "legal": self.legal, "first": self.first, "carry": self.carry})
@@ -80,13 +90,24 @@ class Collector(DeviceModule):
                 meanwhile()
             return
         decision, action = self.act()
-        self.env.send(action)
+        self._ask_env(self.env.send, action)
         try:
             if meanwhile is not None:
                 meanwhile()
         finally:
-            outcome = self.env.collect()  # a simulator cannot be reset while a step is pending
-        self.store(decision, outcome)
+            outcome = self._ask_env(self.env.collect)  # a simulator cannot be reset while a step is pending
+        self.store(decision, self.host_env.filler() if self.host_env and self.env_has_failed else outcome)
+
+    def _ask_env(self, method: Callable[..., Any], *args: Tree) -> Any:
+        if self.deferring is None or self.host_env is None:
+            return method(*args)
+        if not self.env_has_failed:
+            self.env_has_failed = True
+            with self.deferring():
+                result = method(*args)
+                self.env_has_failed = False
+                return result
+        return None
 
     def act(self) -> tuple[Decision, Tree]:
         """The first half of a step. Also gives the action in the environment's units."""
@@ -94,7 +115,13 @@ class Collector(DeviceModule):
 
     def store(self, decision: Decision, outcome: Outcome) -> None:
         """The second half."""
-        self.captured_observe(decision, outcome)
+        with interrupts.held:
+            if self.host_env is not None:
+                self.tally.add_step_of(self.host_env)
+                self.border.screen_on_host(outcome, self.host_env.host)
+            else:
+                outcome = self.border.conformed(outcome)
+            self.captured_observe(decision, outcome)
         self._send_whether_plan_is_due()
 
     def take_steps(self, count: int) -> None:
@@ -112,27 +139,34 @@ class Collector(DeviceModule):
 
     def _finish_step(self, decision: Decision, action: Tree) -> None:
         with inference_mode():
-            self.observe(decision, self.env.step(action))
+            self.observe(decision, self.border.conformed(self.env.step(action)))
 
     def decide(self) -> tuple[Decision, Tree]:
         with inference_mode():
-            decision = self._act(self.obs, self.carry, self.first, self.rng.generator, True, self.legal)
-            return decision, self.actions.decode(decision.action)
+            return self._with_action(self._act(self.obs, self.carry, self.first, self.rng.generator, True, self.legal))
 
     def follow_plan(self) -> tuple[Decision, Tree]:
         with inference_mode():
-            decision = self._follow_plan(self.carry)
-            return decision, self.actions.decode(decision.action)
+            return self._with_action(self._follow_plan(self.carry))
+
+    def _with_action(self, decision: Decision) -> tuple[Decision, Tree]:
+        """A host environment refuses an action that is not finite itself."""
+        if self.host_env is None:
+            decision = decision._replace(action=self.border.safe_action(decision.action))
+        return decision, self.actions.decode(decision.action)
 
     def observe(self, decision: Decision, outcome: Outcome) -> None:
         encode = self.observations.encode
-        obs, next_obs, reward, terminated, truncated, valid, _, legal, next_legal = outcome
         action, carry, extras = decision
         with inference_mode():
+            if self.host_env is None:
+                as_played, outcome = outcome, self.border.screen(outcome)
+                self.tally.add(as_played._replace(reward=outcome.reward))
+            obs, next_obs, reward, terminated, truncated, valid, _, legal, next_legal = outcome
+            next_legal = None if self.legal is None else next_legal
             self._remember(
                 Step(self.obs, action, reward, encode(next_obs), terminated, truncated, valid, next_legal, extras)
             )
-            self.tally.add(outcome)
             if self._mask_parts and self.legal is not None:
                 free = functools.reduce(operator.and_, (part.any(1) for part in self.legal.split(self._mask_parts, 1)))
                 self.stuck.count.add_((valid & ~free).sum())
@@ -145,8 +179,10 @@ class Collector(DeviceModule):
     @torch.no_grad()
     def restart(self, seed: int) -> None:
         """Begin new episodes, with nothing learned across the gap."""
-        obs, legal = self.env.reset(seed)
+        obs, legal = check_start(self.env, self.env.reset(seed))
+        self.env_has_failed = False
         self._interrupt()
+        self.border.restart()
         self.tally.drop_running()
         self.first.fill_(True)
         tree_copy((self.obs, self.legal), (self.observations.encode(obs), legal))

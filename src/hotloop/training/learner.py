@@ -1,12 +1,15 @@
 """The learner builds the agent, and runs the work that is due: each kind as one graph."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from hotloop.agents import BUILT_IN
+from hotloop.agents.advice import warn_of_futile_settings, ways_with_a_dataset
 from hotloop.contract import Abilities, Agent, Algorithm, Clock, Run, Spec, Work, declared, runs_on_host
-from hotloop.errors import SettingError
+from hotloop.errors import CapacityError, SettingError
 from hotloop.graphs import heartbeat
 from hotloop.nets.modes import TrainingMode
 from hotloop.optim import Optimizer
@@ -15,6 +18,7 @@ from hotloop.system.ranks import share_among
 from hotloop.system.seeds import seeded
 from hotloop.training.meters import Meter, Totals
 from hotloop.training.mode import Mode
+from hotloop.training.torch_optimizers import save_torch_optimizers_with, warn_of_unsaved_optimizers
 
 
 class Learner:
@@ -24,12 +28,16 @@ class Learner:
         self.ranks, self.mode, self.updates, self.totals = run.ranks, mode, 0, Totals()
         self.defaults = declared(algorithm, "defaults_for")(spec, run.num_envs, run.dataset is not None)
         self.algorithm: Algorithm = fill_defaults(algorithm, self.defaults)  # type: ignore[type-var]
-        with seeded(weights_seed):
-            self.agent = self.algorithm.build(spec, run).eval()
+        with seeded(weights_seed), _naming_lack_of_memory("The networks do not fit in memory. Make hidden smaller."):
+            self.agent = self.algorithm.build(spec, run)
+        save_torch_optimizers_with(self.agent)
+        self.agent.eval()
         self.abilities = _abilities(self.algorithm, self.agent, spec.has_rewards)
         if run.dataset is not None and not self.abilities.takes_dataset:
-            able = ", ".join(name for name, kind in BUILT_IN.items() if kind().abilities(True).takes_dataset)
-            raise SettingError(f"{type(algorithm).__name__} cannot learn from a dataset. Use one of {able}.")
+            raise SettingError(f"{type(algorithm).__name__} cannot learn from a dataset. {ways_with_a_dataset(spec)}")
+        if isinstance(self.algorithm, tuple(BUILT_IN.values())):
+            warn_of_futile_settings(declared(self.algorithm, "resolved")(spec), run)
+        self._named_as_unsaved: set[str] = set()
         self.prepared: dict[Work, tuple[Meter, Callable[[], None], TrainingMode]] = {}
         self._adopt_parts()
         self.ranks.broadcast(self.agent.parameters())
@@ -49,21 +57,25 @@ class Learner:
 
     def _run(self, due: Iterable[Work]) -> None:
         for work in due:
-            if work not in self.prepared:
-                self._adopt_parts()
-                meter = Meter(work)
-                self.prepared[work] = (
-                    meter,
-                    meter if runs_on_host(work) else self.mode.prepare(meter),
-                    TrainingMode(self.agent),
-                )
-            meter, launch, training_mode = self.prepared[work]
-            with training_mode:
-                launch()
-            heartbeat.beat()
-            meter.calls += 1
-            if meter.names:
-                self.updates += 1
+            if work in self.prepared:
+                self._launch(work)
+                continue
+            self._adopt_parts()
+            meter = Meter(work)
+            launch = meter if runs_on_host(work) else self.mode.prepare(meter)
+            self.prepared[work] = meter, launch, TrainingMode(self.agent)
+            with _naming_lack_of_memory("An update does not fit in memory. Make the batch, or hidden, smaller."):
+                self._launch(work)
+            warn_of_unsaved_optimizers(self.agent, self._named_as_unsaved)
+
+    def _launch(self, work: Work) -> None:
+        meter, launch, training_mode = self.prepared[work]
+        with training_mode:
+            launch()
+        heartbeat.beat()
+        meter.calls += 1
+        if meter.names:
+            self.updates += 1
 
     def _adopt_parts(self) -> None:
         """Tell the agent's parts what they cannot know. It is done again for each new kind of work, for later ones."""
@@ -73,6 +85,17 @@ class Learner:
         for module in self.agent.modules():
             if isinstance(module, Optimizer):
                 module.name_parameters(names)
+
+
+@contextmanager
+def _naming_lack_of_memory(message: str) -> Iterator[None]:
+    """For what no check could foresee, such as a user's own layers, or a card that is smaller than the host."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise CapacityError(f"{message} The cause: {error}") from error
+        raise
 
 
 def _abilities(algorithm: Algorithm, agent: nn.Module, has_rewards: bool) -> Abilities:

@@ -1,66 +1,121 @@
 """The loop round the engine: it counts, shows progress, and pauses wherever a run can be logged, saved or stopped."""
 
 import math
-import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
-from hotloop.contract import Clock
+from hotloop.errors import RankError
 from hotloop.graphs import heartbeat
 from hotloop.training.engine import Engine
 from hotloop.training.phase import Phase
 from hotloop.training.progress import ProgressBar
-from hotloop.training.signals import signals_deferred
+from hotloop.training.signals import GivenUp, Signals
 
-ASKED = 1  # a reason to stop, beside the numbers of the signals
+# Reasons to stop. Of the ranks' reasons the largest counts, and a signal's is SIGNALLED plus its number.
+ASKED, FAILED, SIGNALLED = 1, 2, 128
 _BATCHES_BETWEEN_VOTES = 32  # how often ranks ask each other whether to stop
 
 
 class Loop:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.stopping = engine, 0
+        self.engine, self.signals = engine, Signals()
+        self._asked_to_stop = False
+        self._failure: BaseException | None = None
 
-    def stop(self, reason: int = ASKED) -> None:
-        self.stopping = max(self.stopping, reason)
+    def stop(self) -> None:
+        self._asked_to_stop = True
+
+    @property
+    def reason_to_stop(self) -> int:
+        """This rank's own, or 0."""
+        if self.signals.received:
+            return SIGNALLED + self.signals.received
+        return FAILED if self._failure is not None else ASKED if self._asked_to_stop else 0
 
     @contextmanager
     def running(self, phase: Phase, end: int, saves: bool, shows_progress: bool) -> Iterator[ProgressBar]:
-        """Within this, a signal only asks the loop to stop. SIGTERM is left alone unless the run `saves`."""
-        signals = (signal.SIGINT, signal.SIGTERM) if saves else (signal.SIGINT,)
+        """Within this, a signal only asks the loop to stop. Only Ctrl-C is caught, unless the run `saves`."""
         bar = ProgressBar(phase, end, shows_progress, self.engine.agent.progress_figures)
+        self._failure, collector = None, self.engine.collector
+        if collector is not None and self.engine.ranks.count > 1:
+            collector.deferring = self.errors_deferred
         try:
-            with signals_deferred(signals, self.stop), bar, self.engine.ranks.watched():
+            with self.signals.caught(saves), bar, self.engine.ranks.watched():
                 yield bar
         finally:
-            phase.asked, self.stopping = min(phase.asked, phase.done), 0
+            if collector is not None:
+                collector.deferring = None
+            phase.asked, self._asked_to_stop = min(phase.asked, phase.done), False
+
+    @contextmanager
+    def errors_deferred(self) -> Iterator[None]:
+        """For work that no other rank waits for. If it fails or is given up, all ranks stop and save before `leave`."""
+        try:
+            with self.signals.may_give_up():
+                yield
+        except GivenUp:
+            pass
+        except BaseException as error:
+            self._failure = self._failure or error
 
     def advance(
-        self,
-        phase: Phase,
-        end: int,
-        total: int,
-        intervals: list[int],
-        bar: ProgressBar,
-        on_pause: Callable[[int], None],
+        self, phase: Phase, end: int, intervals: list[int], bar: ProgressBar, on_pause: Callable[[int], None]
     ) -> int:
         """Run to `end`, and call `on_pause` after each multiple of an interval, with the count at the last pause.
 
-        Gives the reason for which any rank has asked to stop, or 0.
+        Gives the reason for which any rank has stopped, or 0.
         """
-        engine, ranks, is_online = self.engine, self.engine.ranks, phase.unit == "steps"
-        # The engine counts only its own rank's steps, but every rank takes part in each update of pretraining.
-        advance, sharers = (engine.step, ranks.count) if is_online else (engine.pretrain, 1)
-        own_end, own_total = math.ceil(end / sharers), math.ceil(total / sharers)
+        engine, ranks = self.engine, self.engine.ranks
         if ranks.count > 1:
-            intervals = [*intervals, _BATCHES_BETWEEN_VOTES * (engine.num_envs * sharers if is_online else 1)]
-        if is_online:
-            engine.agent.anneal(Clock(phase.done // sharers, phase.done // sharers, own_total))
-        while phase.done < end and not ranks.largest(self.stopping):
-            since, pause = phase.done, min([end, *map(phase.next_multiple, intervals)])
-            with engine.network_rng.as_global():
-                while phase.done < pause and not (self.stopping and ranks.count == 1):
+            batch = engine.num_envs * ranks.count if phase.is_online else 1
+            intervals = [*intervals, _BATCHES_BETWEEN_VOTES * batch]
+        # A rank that left in the middle of a step could not take part in saving.
+        with self.errors_deferred() if ranks.count == 1 else nullcontext():
+            if phase.is_online:
+                engine.anneal(phase.done // ranks.count, math.ceil(phase.horizon / ranks.count))
+            while phase.done < end and not ranks.largest(self.reason_to_stop):
+                since = phase.done
+                self._run_until(min([end, *map(phase.next_multiple, intervals)]), phase, end, bar)
+                with self.signals.may_give_up(False):
+                    on_pause(since)
+        return ranks.largest(self.reason_to_stop)
+
+    @staticmethod
+    def is_signal(reason: int) -> bool:
+        return reason > SIGNALLED
+
+    def note(self, message: str) -> bool:
+        """Add to the error that ends the run, if there is one."""
+        if self._failure is not None and not self.signals.received:
+            self._failure.add_note(message)
+        return self._failure is not None and not self.signals.received
+
+    def leave(self, reason: int) -> None:
+        """Raise whatever ended the run, once it is saved. After a signal, an error is most likely its effect."""
+        failure, self._failure = self._failure, None
+        self.signals.leave(max(0, reason - SIGNALLED))
+        if failure is not None:
+            try:
+                raise failure
+            finally:
+                del failure  # or its traceback would keep this frame, and so the whole trainer, in a cycle
+        if reason == FAILED:
+            raise RankError("Another rank has failed, so this one stops too. That rank's own error names the cause.")
+
+    def _run_until(self, pause: int, phase: Phase, end: int, bar: ProgressBar) -> None:
+        engine, is_alone = self.engine, self.engine.ranks.count == 1
+        # The engine counts only its own rank's steps, but every rank takes part in each update of pretraining.
+        advance, sharers = (engine.step, engine.ranks.count) if phase.is_online else (engine.pretrain, 1)
+        own_end, own_total = math.ceil(end / sharers), math.ceil(phase.horizon / sharers)
+        with (
+            engine.network_rng.as_global(),
+            engine.stepping(phase.done // sharers) if phase.is_online else nullcontext(),
+        ):
+            try:
+                while phase.done < pause and not (is_alone and self.reason_to_stop):
                     phase.done = advance(phase.done // sharers, own_end, own_total) * sharers
                     heartbeat.beat()
                     bar.advance()
-            on_pause(since)
-        return ranks.largest(self.stopping)
+            finally:
+                if phase.is_online:  # steps that were stored count, even if learning from them then failed
+                    phase.done = engine.stored_steps * sharers

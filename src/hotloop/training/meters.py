@@ -1,10 +1,14 @@
 """Metrics and episodes' returns, summed on the device between two rows of the log."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from hotloop.contract import Work
 from hotloop.envs import Outcome
+from hotloop.envs.host import HostEnv
 from hotloop.graphs.state import DeviceModule
 
 Totals = dict[str, list[float]]  # a sum and a count, by name
@@ -47,9 +51,10 @@ class EpisodeTally(DeviceModule):
 
     def __init__(self, num_envs: int, device: torch.device) -> None:
         super().__init__()
-        self.register_buffer("table", torch.zeros(6, num_envs, dtype=torch.float64, device=device))
+        self.register_buffer("table", torch.zeros(8, num_envs, dtype=torch.float64, device=device))
         self._so_far, self._finished = self.table[0:2], self.table[2:4]
-        self._rewards, self._steps, _, _, self._episodes, self._successes = self.table.unbind()
+        self._rewards, self._steps = self._so_far.unbind()
+        self._episodes, self._successes, self._successes_once, self._has_succeeded = self.table[4:].unbind()
 
     def add(self, outcome: Outcome) -> None:
         self._rewards.add_(outcome.reward)
@@ -59,16 +64,52 @@ class EpisodeTally(DeviceModule):
         self._episodes.add_(ended)
         if outcome.success is not None:
             self._successes.add_(outcome.success & ended)
+            has_succeeded = self._has_succeeded.bool() | (outcome.success & outcome.valid)
+            self._successes_once.add_(has_succeeded & ended)
+            self._has_succeeded.copy_(has_succeeded & ~ended)
 
     def drop_running(self) -> None:
         self._so_far.copy_(self._finished)
+        self._has_succeeded.zero_()
 
     def drain(self, with_success: bool) -> Totals:
         """Of the episodes that have finished since the last call."""
-        rewards, steps, episodes, successes = self.table[2:].sum(1).tolist()
+        rewards, steps, episodes, successes, successes_once = self.table[2:7].sum(1).tolist()
         self._so_far.sub_(self._finished).nan_to_num_(0, 0, 0)
-        self.table[2:].zero_()
+        self.table[2:7].zero_()
         sums = {"episode_return": rewards, "episode_length": steps}
         if with_success:
-            sums["success_rate"] = successes
+            sums |= {"success_rate": successes, "success_once_rate": successes_once}
         return {name: [total, episodes] for name, total in sums.items()}
+
+    def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Format 1 noted success only at an episode's end."""
+        if len(table := state.get(f"{prefix}table", self.table)) == 6:
+            state[f"{prefix}table"] = torch.cat([table, table[5:], torch.zeros_like(table[5:])])
+
+
+class HostTally(EpisodeTally):
+    """For a simulator on the host, whose wrappers may know better than its rewards and flags what was scored."""
+
+    def __init__(self, num_envs: int) -> None:
+        super().__init__(num_envs, torch.device("cpu"))
+        self._arrays: Any = self.table.numpy()
+
+    def add_step_of(self, env: HostEnv) -> None:
+        table, host, endings = self._arrays, env.host, env.endings
+        if endings.has_lives and endings.was_over.any():
+            self._finish(endings.was_over.nonzero()[0], endings.success, np.nan)
+        np.add(table[0], host.reward, out=table[0], where=np.isfinite(host.reward))
+        table[1] += host.valid
+        if env.reports_success:
+            table[7, host.success] = 1
+        if endings.over.any():
+            rows = endings.over.nonzero()[0]
+            self._finish(rows, endings.success, endings.reports_of(rows))
+
+    def _finish(self, rows: np.ndarray, success: np.ndarray, reports: np.ndarray | float) -> None:
+        table = self._arrays
+        reported = table[2:4, rows] + reports
+        table[0:2, rows] = table[2:4, rows] = np.where(np.isnan(reported), table[0:2, rows], reported)
+        table[4:7, rows] += np.ones(len(rows)), success[rows], table[7, rows]
+        table[7, rows] = 0

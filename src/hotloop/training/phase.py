@@ -11,19 +11,34 @@ _SETTINGS = {"steps": ("train", "total_steps", 1000), "updates": ("pretrain", "p
 
 @dataclass
 class Phase:
+    """A run that was given no `total` is open-ended: each call that goes past its end makes it longer."""
+
     unit: str
-    total: int | None  # the length that schedules follow
+    total: int | None
     done: int = 0
     asked: int = 0  # by the calls so far, which a batch of steps may overshoot
     logged: int = 0
+    open_horizon: int | None = None  # where an open-ended run's schedules end, once it has begun
     warned_of_end: bool = False
 
-    def plan(self, count: int | None) -> tuple[int, int]:
-        """Where a call for `count` more ends, and the total."""
+    @property
+    def is_online(self) -> bool:
+        return self.unit == "steps"
+
+    @property
+    def horizon(self) -> int:
+        """The length that schedules follow."""
+        return self.open_horizon or self.total or 0
+
+    def plan(self, count: int | None) -> int:
+        """Where a call for `count` more ends."""
         method, setting, _ = _SETTINGS[self.unit]
         if count is not None:
             require_count(0, **{self.unit: count})
-            self.total = self.total or count or None
+            end = self.asked + count
+            if (self.total is None or self.open_horizon) and end > (self.total or 0):
+                # Whoever has come back for more may do so again, so the schedules leave room for as much again.
+                self.total, self.open_horizon = end, end + self.asked
         if self.total is None:
             raise SettingError(f"The run has no length. Call {method}({self.unit}), or give the trainer {setting}.")
         end = max(self.asked, self.total) if count is None else self.asked + count
@@ -34,7 +49,7 @@ class Phase:
                 f"decaying learning rate is 0. Give the whole length as {setting}, to Trainer or to Trainer.load."
             )
         self.asked = end
-        return end, self.total
+        return end
 
     @property
     def log_interval(self) -> int:

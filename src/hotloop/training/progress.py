@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 from hotloop.training.phase import Phase
@@ -16,7 +17,8 @@ _SPEEDS = {"steps_per_second": "{:,.0f} steps/s", "updates_per_second": "{:,.0f}
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    with suppress(OSError):  # a closed terminal or a full disk must not end the run
+        print(message, file=sys.stderr, flush=True)
 
 
 class ProgressBar:
@@ -37,13 +39,15 @@ class ProgressBar:
         self.next_time = time.monotonic() + self.interval
 
     def __enter__(self) -> Self:
-        self.bar.start()
+        with suppress(OSError):
+            self.bar.start()
         return self
 
     def __exit__(self, *exception: Any) -> None:
         self._show()
         if self.live:
-            self.bar.stop()
+            with suppress(OSError):
+                self.bar.stop()
 
     def advance(self) -> None:
         if self.enabled and time.monotonic() > self.next_time:
@@ -55,6 +59,7 @@ class ProgressBar:
             text.format(self.latest[name]) for name, text in self.formats.items() if name in self.latest
         )
         if self.live:
-            self.bar.update(self.task, completed=self.phase.done, description=figures, refresh=True)
+            with suppress(OSError):
+                self.bar.update(self.task, completed=self.phase.done, description=figures, refresh=True)
         elif self.enabled:
             say(f"{self.phase.done:,}/{self.end:,} {self.phase.unit}  {figures}")

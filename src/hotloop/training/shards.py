@@ -28,7 +28,7 @@ def shard_of(dataset: OfflineDataset | SavedShard, task: Task, ranks: Ranks) -> 
     """Equal runs of transitions. Neighbours share one observation, so no transition is lost."""
     if isinstance(dataset, SavedShard):
         return _blank(dataset, task)
-    whole = dataset.for_training(task.observation_space, task.action_space, task.image_layout)
+    whole = dataset.for_training(task.observation_space, task.action_space, task.image_layout, task.input_rules)
     if ranks.count == 1:
         return whole
     if len(dataset) < ranks.count:

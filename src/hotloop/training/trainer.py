@@ -1,13 +1,12 @@
 """The trainer, as its user sees it. It never asks which algorithm it runs."""
 
 import functools
-import math
-import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Self
+
+import torch
 
 from hotloop import settings as check
 from hotloop.contract import Algorithm
@@ -17,27 +16,27 @@ from hotloop.envs.make import can_rebuild
 from hotloop.errors import CheckpointError, EnvError, RankError, SettingError, warn
 from hotloop.graphs import heartbeat
 from hotloop.graphs.capture import Capture
-from hotloop.io.archive import Archive, PathLike, write_archive
-from hotloop.io.descriptions import Task, algorithm_from_json
-from hotloop.io.run_folder import BEST, CHECKPOINT, OWN_CODE, RunFolder, versions
+from hotloop.io.archive import write_archive
+from hotloop.io.paths import PathLike
+from hotloop.io.run_folder import BEST, CHECKPOINT, OWN_CODE, RunFolder, new_folder_beside, versions
 from hotloop.nets.precision import Precision
-from hotloop.policies import Evaluation, Policy, evaluate
+from hotloop.policies import Evaluation, Policy
+from hotloop.policies.evaluation import MAX_EPISODE_STEPS
 from hotloop.spaces import ImageLayout
-from hotloop.system.devices import DeviceLike, describe_device, resolve_device
+from hotloop.system.devices import DeviceLike, describe_device, require_float32, resolve_device
 from hotloop.system.ranks import join_ranks
-from hotloop.training.checkpoint import engine_state, restore_engine, with_saved_defaults
+from hotloop.training.checkpoint import engine_state, restore_engine
 from hotloop.training.engine import Engine
+from hotloop.training.env_identity import describe_origin
+from hotloop.training.evaluator import Evaluator
 from hotloop.training.loop import ASKED, Loop
 from hotloop.training.mode import Mode
+from hotloop.training.options import LOCAL_OPTIONS, PYTHON_OBJECT, OnLoading, options_that_are
 from hotloop.training.phase import Phase
 from hotloop.training.progress import ProgressBar, say
+from hotloop.training.resuming import SavedRun
 from hotloop.training.shards import SavedShard
-from hotloop.training.signals import leave_for
-
-_KEPT_OPTIONS = (
-    *("total_steps", "pretrain_updates", "num_envs", "seed", "image_layout", "precision", "deterministic"),
-    *("log_every", "checkpoint_every", "eval_every", "eval_episodes"),
-)
+from hotloop.training.starting import SavedWeights
 
 
 @check.suggesting_names
@@ -47,6 +46,9 @@ class Trainer:
     With a `dataset`, `pretrain` comes first, and `env` may be None. docs/training.md explains each argument.
     """
 
+    _saved: SavedRun | None = None  # while `load` builds it
+
+    @torch.inference_mode(False)  # which also switches gradients on, whatever the caller has set
     def __init__(
         self,
         env: EnvLike | None,
@@ -56,6 +58,7 @@ class Trainer:
         total_steps: int | None = None,
         dataset: OfflineDataset | None = None,
         pretrain_updates: int | None = None,
+        start_from: Policy | PathLike | None = None,
         device: DeviceLike = "auto",
         seed: int = 0,
         run_dir: PathLike | None = None,
@@ -82,25 +85,51 @@ class Trainer:
         _require_parts(env, algorithm, dataset)
         if checkpoint_every and run_dir is None:
             raise SettingError("checkpoint_every saves into the run's folder. Give run_dir too.")
+        require_float32()
         self.device, self.seed = resolve_device(device), int(seed)
         self.log_every, self.checkpoint_every, self.eval_every = log_every, checkpoint_every, eval_every
         self.eval_episodes, self.on_log, self.ranks = eval_episodes, on_log, join_ranks(self.device)
         self.progress = progress and self.ranks.index == 0
         self.extra_config: dict[str, Any] = {}  # more entries for the run's run.toml
-        self._source, self._eval_env = env, eval_env
-        if eval_every:
-            self._second_env(None)
+        self._evaluator = Evaluator(env, eval_env, is_periodic=bool(eval_every))
         self._folder, self._closed = None if run_dir is None else RunFolder(run_dir, tensorboard), False
         self._offline, self._online = Phase("updates", pretrain_updates), Phase("steps", total_steps)
-        self._best = -math.inf  # of the periodic evaluations
+        self._is_in_on_log, self._warned_of = False, set[str]()
+        own_device = str(self.device) if self.ranks.count == 1 else self.device.type
+        self._as_given: dict[str, Any] = {
+            "device": "auto" if device == "auto" else own_device,
+            "tensorboard": tensorboard,
+        }
 
+        weights = None if start_from is None else SavedWeights(start_from, self._folder.path if self._folder else None)
+        algorithm, saved = weights.fitted(algorithm) if weights else algorithm, self._saved or weights
         mode = Mode(self.device, capture, compile, precision, deterministic)
-        self.engine = Engine(env, num_envs, dataset, algorithm, image_layout, self.seed, self.ranks, mode)
+        self.engine = Engine(
+            env,
+            num_envs,
+            dataset,
+            algorithm,
+            image_layout,
+            self.seed,
+            self.ranks,
+            mode,
+            saved.task if saved else None,
+            resumes=self._saved is not None,
+        )
         self.agent, self.env, self._loop = self.engine.agent, self.engine.env, Loop(self.engine)
         filled_in = self.engine.learner.algorithm
         self.algorithm = filled_in if self.engine.num_envs > check.FEW_ENVS else algorithm
         self.policy = Policy(self.agent.controller, filled_in, self.engine.task, self.device, capture)
-        self.ranks.require_same(self.policy.to_json() | self._options() | {"dataset": dataset is not None})
+        self._origin = describe_origin(env, self.engine.env_description, dataset)
+        self._origin |= {} if weights is None else {"start_from": weights.name}
+        with ExitStack() as on_failure:
+            if env is not None and can_rebuild(env):
+                on_failure.callback(self.close)
+            if weights is not None:
+                weights.load_into(self.agent, filled_in)
+            shared = {name: x for name, x in self._options().items() if name not in (*LOCAL_OPTIONS, "eval_env")}
+            self.ranks.require_same(self.policy.to_json() | shared | {"dataset": dataset is not None})
+            on_failure.pop_all()
         if self.progress:
             envs = f"{self.engine.num_envs * self.ranks.count} x {self.engine.task.env_id or 'your environment'}"
             where = describe_device(self.device) + f" in each of {self.ranks.count} ranks" * (self.ranks.count > 1)
@@ -149,82 +178,81 @@ class Trainer:
             raise SettingError(f"Without rewards or critics, {self._name} only imitates. Call pretrain() instead.")
         if self._closed:
             raise EnvError("This trainer is closed. Save it, and go on with Trainer.load.")
-        if self.engine.mid_step:
-            self.engine.restart_episodes(self.steps)
-        row = self._run(self._online, steps)
-        is_over = self.total_steps is not None and self.steps >= self.total_steps
-        if is_over and self.updates == self.pretrained and self.engine.num_envs > check.FEW_ENVS:
-            warn(
-                f"The run's {self.steps:,} steps made no update: {self.engine.num_envs:,} environments need more "
-                "before the first. Train for about 1,000 steps of each environment, or use fewer."
-            )
-        return row
+        return self._run(self._online, steps)
 
     def stop(self) -> None:
         """End the running or the next call where it can be saved. Safe in `on_log` and in a signal handler."""
         self._loop.stop()
 
     def evaluate(
-        self, episodes: int = 10, *, seed: int = 0, env: EnvLike | None = None, policy: Policy | None = None
+        self,
+        episodes: int = 10,
+        *,
+        seed: int = 0,
+        env: EnvLike | None = None,
+        policy: Policy | None = None,
+        max_steps: int = MAX_EPISODE_STEPS,
     ) -> Evaluation:
-        """Play whole episodes in a second environment, which leaves training's state and random numbers alone."""
-        return evaluate(policy or self.policy, self._second_env(env), episodes, seed=seed)
+        """Play whole episodes in a second environment, which leaves training's state and random numbers alone.
+
+        If there is only the one that it trains in, that is used, and its running episodes count as truncated.
+        """
+        own = None if self._closed else self.env
+        return self._evaluator.play(policy or self.policy, env, own, episodes, seed=seed, max_steps=max_steps)
 
     def save(self, path: PathLike) -> None:
         """Write all that `load` needs into the folder `path`, atomically. On several ranks, all must call it."""
-        own, groups = engine_state(self.engine, env_is_open=not self._closed)
-        if self._folder and Path(path).resolve().parent == self._folder.path:
-            self._folder.own.add(Path(path).name)
-        state = {
-            "options": self._options(),
-            "defaults": self.engine.learner.defaults,
-            "offline": self._offline.counters(),
-            "online": self._online.counters(),
-            "updates": self.updates,
-            "best": self._best,
-            "device": self.device.type,
-            "folder": self._folder and self._folder.metrics.position(path) | {"own": sorted(self._folder.own)},
-            "ranks": self.ranks.gather(own),
-        }
-        write_archive(path, self.policy.to_json() | {"trainer": state}, groups, self.ranks)
+        if self._is_in_on_log and self.ranks.count > 1:
+            raise RankError(
+                "save needs every rank, and on_log runs only on the first. Use checkpoint_every, or call "
+                "trainer.stop() there and save after train(). trainer.policy.save() works on one rank."
+            )
+        with self._loop.signals.put_off():
+            own, groups = engine_state(self.engine, env_is_open=not self._closed)
+            state = {
+                "options": self._options(),
+                "defaults": self.engine.learner.defaults,
+                "offline": self._offline.counters(),
+                "online": self._online.counters(),
+                "open_horizons": [self._offline.open_horizon, self._online.open_horizon],
+                "updates": self.updates,
+                "best": self._evaluator.best,
+                "device": self.device.type,
+                "env_description": self.engine.env_description,
+                "origin": self._origin,
+                "folder": self._folder and self._folder.state_for(path),
+                "ranks": self.ranks.gather(own),
+            }
+            write_archive(path, self.policy.to_json() | {"trainer": state}, groups, self.ranks)
 
     @classmethod
+    @torch.inference_mode(False)
     def load(
-        cls, path: PathLike, env: EnvLike | None = None, *, algorithm: Algorithm | None = None, **options: Any
+        cls,
+        path: PathLike,
+        env: EnvLike | None = None,
+        *,
+        algorithm: Algorithm | None = None,
+        changes: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Self:
         """Continue a saved run. `options` are the constructor's, and default to the saved run's.
 
-        What was a Python object, such as a factory or an encoder, is passed again. `algorithm` may change
-        settings but not shapes. The dataset is part of the checkpoint.
+        What was a Python object, such as a factory or an encoder, is passed again. `changes`, such as
+        `{"lr": 1e-4}`, replaces some of the algorithm's settings. The dataset is part of the checkpoint.
         """
-        archive, ranks = Archive(path), join_ranks(resolve_device(options.get("device", "auto")))
-        if "trainer" not in archive.manifest:
-            raise CheckpointError(f"{path} holds only a policy, which cannot be trained on. Use hl.load_policy.")
-        with archive.interpreting():
-            saved, task = archive.manifest["trainer"], Task.from_json(archive.manifest["task"])
-            if len(saved["ranks"]) != ranks.count:
-                raise RankError(
-                    f"{path} was saved by {len(saved['ranks'])} rank(s), each with its own replay and environments, "
-                    f"and cannot be resumed by {ranks.count}. Start that many; hl.load_policy opens it anywhere."
-                )
-            algorithm = algorithm or algorithm_from_json(archive.manifest["algorithm"])
-            kept = saved["options"]
-            settings: dict[str, Any] = {name: kept[name] for name in _KEPT_OPTIONS}
-            settings |= {"run_dir": _run_dir(archive)} | options
-            if sizes := saved["ranks"][ranks.index]["dataset"]:
-                settings.setdefault("dataset", SavedShard(*task[:2], task.has_rewards, *archive.counts(sizes)))
-            algorithm, defaults = with_saved_defaults(algorithm, task, saved)
-            env = task.saved_env() if env is None and saved["options"]["num_envs"] else env
-        if settings["run_dir"] is None:
-            settings["checkpoint_every"] = options.get("checkpoint_every")
-        trainer = cls(env, algorithm, **settings)
-        with ExitStack() as on_failure, archive.interpreting():
+        saved = SavedRun(path, options)
+        algorithm, env = saved.algorithm(algorithm, {} if changes is None else changes), saved.env(env)
+        settings = saved.options(env, join_ranks(resolve_device(saved.device)))
+        trainer = cls.__new__(cls)
+        trainer._saved = saved
+        cls.__init__(trainer, env, algorithm, **settings)
+        with ExitStack() as on_failure, saved.archive.interpreting():
             if env is not None and can_rebuild(env):
                 on_failure.callback(trainer.close)
-            task.require_same_spaces(*trainer.engine.task[:2])
-            trainer._restore(archive)
-            trainer.engine.learner.defaults |= defaults
+            trainer._restore(saved)
             on_failure.pop_all()
+        trainer._saved = None
         return trainer
 
     def close(self) -> None:
@@ -245,27 +273,49 @@ class Trainer:
     def _name(self) -> str:
         return type(self.algorithm).__name__
 
+    @torch.inference_mode(False)
     def _run(self, phase: Phase, count: int | None) -> dict[str, float]:
-        """Only the first rank writes, evaluates and calls `on_log`."""
-        folder, (end, total) = self._folder, phase.plan(count)
+        """Only the first rank writes, evaluates and calls `on_log`. Whatever ends the run early, it is saved first."""
+        require_float32()
+        loop, folder, start, end = self._loop, self._folder, phase.done, phase.plan(count)
         self.ranks.require_same({phase.unit: end})
         intervals = self.log_every or phase.log_interval, self.eval_every, self.checkpoint_every
         self._timed_from, self._row = (time.perf_counter(), phase.done), self._counters()
         with ExitStack() as at_the_end:
-            bar = at_the_end.enter_context(self._loop.running(phase, end, folder is not None, self.progress))
+            bar = at_the_end.enter_context(loop.running(phase, end, folder is not None, self.progress))
+            if phase.is_online:
+                self._warn_if_nothing_is_learned(end)
             if folder and self.ranks.index == 0:
                 at_the_end.callback(folder.flush)
                 folder.open(self._config(), self.pretrained + self.steps)
                 if self.eval_every:
                     folder.claim(BEST)
             on_pause = functools.partial(self._on_pause, phase, bar)
-            stop = self._loop.advance(phase, end, total, [every for every in intervals if every], bar, on_pause)
-            if stop > ASKED and folder:
-                self._checkpoint(folder)
-            elif phase.done > phase.logged:
+            reason = loop.advance(phase, end, [every for every in intervals if every], bar, on_pause)
+            if reason <= ASKED and phase.done > phase.logged:
                 self._log(phase, bar)
-        leave_for(stop)
+                with heartbeat.resting():  # the others wait here for the first rank's `on_log`
+                    reason = self.ranks.largest(loop.reason_to_stop)
+            if reason > ASKED and folder and (phase.done > start or loop.is_signal(reason)):
+                self._save_on_the_way_out(folder)
+        if reason <= ASKED and loop.signals.received and folder and self.ranks.count == 1:
+            self._checkpoint(folder)  # for a signal in the very last moment
+        loop.leave(reason)
         return self._row
+
+    def _warn_if_nothing_is_learned(self, end: int) -> None:
+        """A call that ends before the run does may be one of many short ones."""
+        count, has_learned = self.ranks.count, self.updates > self.pretrained
+        is_the_whole_run = self.steps < end >= (self.total_steps or 0)
+        if not has_learned and is_the_whole_run and "no update" not in self._warned_of:
+            steps, own_end = self.steps // count, -(-end // count)
+            if not self.engine.will_learn(steps, own_end):
+                self._warn_once(
+                    "no update",
+                    f"These {end:,} steps will make no update: with {self.engine.num_envs:,} environment(s), "
+                    f"{self._name} needs more before its first. Train for longer, or use fewer environments. "
+                    "If more calls of train() follow, give their whole length as total_steps.",
+                )
 
     def _on_pause(self, phase: Phase, bar: ProgressBar, since: int) -> None:
         """Saving comes last, so that a resumed run repeats no row."""
@@ -275,25 +325,36 @@ class Trainer:
         if self._folder and phase.passed(self.checkpoint_every, since):
             try:
                 self._checkpoint(self._folder)
+                self._warned_of.discard(CHECKPOINT)
             except CheckpointError as error:
-                warn(f"{error} Training goes on.")
+                self._warn_once(CHECKPOINT, f"{error} Training goes on.")
 
     @heartbeat.resting()
     def _log(self, phase: Phase, bar: ProgressBar, evaluating: bool = False) -> None:
         (then, done_then), leads = self._timed_from, self.ranks.index == 0
         row = self._counters() | self.engine.means(with_episodes=phase is self._online)
         row[f"{phase.unit}_per_second"] = (phase.done - done_then) / (time.perf_counter() - then)
-        row |= self.agent.report(row)
         phase.logged = phase.done
-        if evaluating and leads:
-            row |= self._evaluate_and_keep_the_best()
+        self.engine.compare_ranks()
+        with self._loop.errors_deferred():
+            row |= self.agent.report(row)
+            if evaluating and leads:
+                row |= self._evaluate_and_keep_the_best()
         if self._folder and leads:
             self._folder.write(row)
-        self.engine.check()
-        if self.on_log is not None and leads:
-            self.on_log(dict(row))
+        with self._loop.errors_deferred():
+            self.engine.check()
+            if self.on_log is not None and leads:
+                self._call_on_log(self.on_log, dict(row))
         bar.latest |= row
         self._timed_from, self._row = (time.perf_counter(), phase.done), row
+
+    def _call_on_log(self, on_log: Callable[[dict[str, float]], object], row: dict[str, float]) -> None:
+        self._is_in_on_log = True
+        try:
+            on_log(row)
+        finally:
+            self._is_in_on_log = False
 
     def _counters(self) -> dict[str, float]:
         pretrained = {"pretrained": float(self.pretrained)} if self.pretrained else {}
@@ -301,56 +362,87 @@ class Trainer:
 
     def _evaluate_and_keep_the_best(self) -> dict[str, float]:
         score = self.evaluate(self.eval_episodes)
-        if score.mean_return > self._best:
-            self._best = score.mean_return
-            if self._folder:
-                self.policy.save(self._folder.claim(BEST))
-        success = {} if score.success_rate is None else {"eval_success_rate": score.success_rate}
-        return {"eval_return": score.mean_return} | success
+        if score.mean_return > self._evaluator.best:
+            try:
+                if self._folder:
+                    self.policy.save(self._folder.claim(BEST))
+                self._evaluator.best = score.mean_return
+            except CheckpointError as error:
+                self._warn_once(BEST, f"{error} Training goes on, and {BEST}/ keeps an earlier policy for now.")
+        rates = check.given(eval_success_rate=score.success_rate, eval_success_once_rate=score.success_once_rate)
+        return {"eval_return": score.mean_return} | rates
 
     @heartbeat.resting()
     def _checkpoint(self, folder: RunFolder) -> None:
-        self.save(folder.claim(CHECKPOINT) if self.ranks.index == 0 else folder.path / CHECKPOINT)
+        problem = None
+        try:
+            if self.ranks.index == 0:
+                folder.claim(CHECKPOINT)
+        except CheckpointError as error:
+            problem = str(error)
+        if problem := self.ranks.gather(problem)[0]:
+            raise CheckpointError(problem)
+        self.save(folder.path / CHECKPOINT)
 
-    def _second_env(self, env: EnvLike | None) -> EnvLike:
-        env = next((given for given in (env, self._eval_env, self._source) if given is not None), None)
-        if env is None:
-            raise EnvError("This trainer has no environment to evaluate in. Pass one as env=, or as eval_env=.")
-        if env is getattr(self, "env", None) or (env is self._source and not can_rebuild(env)):
-            raise EnvError("Evaluating would disturb the training environment. Pass a second as env= or eval_env=.")
-        return env
+    def _save_on_the_way_out(self, folder: RunFolder) -> None:
+        try:
+            self._checkpoint(folder)
+        except Exception as error:  # it must not hide the error that ended the run
+            if not self._loop.note(f"The run could not be saved either: {error}"):
+                raise
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
+            warn(message)
 
     def _options(self) -> dict[str, Any]:
         """The constructor's arguments that a checkpoint keeps."""
-        fixed = {
+        mode = self.engine.mode
+        elsewhere = self._as_given | {
             "num_envs": self.engine.num_envs or None,
             "image_layout": self.engine.task.image_layout,
-            "precision": self.engine.mode.precision,
-            "deterministic": self.engine.mode.deterministic,
+            "eval_env": self._evaluator.recorded_env,
+            "capture": mode.graph_type is not None,
+            "compile": bool(mode.compiled),
+            "precision": mode.precision,
+            "deterministic": mode.deterministic,
         }
-        return {name: fixed[name] if name in fixed else getattr(self, name) for name in _KEPT_OPTIONS}
+        names = options_that_are(OnLoading.RESTORED, OnLoading.ASKED_FOR)
+        return {name: elsewhere[name] if name in elsewhere else getattr(self, name) for name in names}
 
     def _config(self) -> dict[str, Any]:
-        options, algorithm = self._options(), self.policy.to_json()["algorithm"]
+        options = {name: x for name, x in self._options().items() if name not in LOCAL_OPTIONS}
+        algorithm = self.policy.to_json()["algorithm"]
         return {
             "algorithm": algorithm["name"].lower(),
             "env": self.engine.task.env_id,
             "steps": options.pop("total_steps"),
             **options,
-            "compile": self.engine.mode.compiled,
+            **({"dataset": PYTHON_OBJECT} if self.engine.shard_size else {}),
+            **check.given(start_from=self._origin.get("start_from")),
             **self.extra_config,
             "settings": algorithm["settings"] | dict.fromkeys(algorithm["objects"], OWN_CODE),
+            "origin": self._origin,
             "machine": {"device": describe_device(self.device), "ranks": self.ranks.count, **versions()},
         }
 
-    def _restore(self, archive: Archive) -> None:
-        saved = archive.manifest["trainer"]
-        for phase, counters in ((self._offline, saved["offline"]), (self._online, saved["online"])):
-            phase.done, phase.asked, phase.logged = archive.counts(counters.values())
-        self._best = float(saved["best"])
-        if self._folder and saved["folder"] and self._folder.metrics.continue_from(saved["folder"]):
-            self._folder.own = set(saved["folder"]["own"])
-        restore_engine(self.engine, archive)
+    def _restore(self, saved: SavedRun) -> None:
+        saved.restore_phases(self._offline, self._online)
+        self._origin = {name: str(x) for name, x in saved.state["origin"].items() if name != "env"} | self._origin
+        self._evaluator.asks_for_env, folder = saved.lacks_eval_env, self._folder
+        if not saved.is_of_another_task(self.engine):
+            has_its_best = folder is None or folder.continue_from(saved.archive)
+            if has_its_best and not saved.is_scored_otherwise():
+                self._evaluator.best = float(saved.state["best"])
+            elif folder is not None:
+                folder.own.discard(BEST)  # so it is set aside
+        elif folder is not None and "run_dir" not in saved.given:
+            path = self.ranks.gather(str(new_folder_beside(folder.path)))[0]
+            self._folder = RunFolder(path, self._as_given["tensorboard"])
+            warn(f"This is another task than the run's, so {folder.path} stays as it is. The run goes on in {path}.")
+        restore_engine(self.engine, saved)
+        self.engine.learner.defaults |= saved.defaults
 
 
 def _require_parts(env: EnvLike | None, algorithm: Algorithm, dataset: object) -> None:
@@ -360,10 +452,3 @@ def _require_parts(env: EnvLike | None, algorithm: Algorithm, dataset: object) -
         raise SettingError(f"dataset must be an OfflineDataset, not {dataset!r}. Read a file with hl.load_dataset.")
     if env is None and dataset is None:
         raise SettingError("There is nothing to learn from. Give an environment, a dataset, or both.")
-
-
-def _run_dir(archive: Archive) -> str | None:
-    """The saved run's folder, if it still lies where it did, seen from the checkpoint."""
-    saved = archive.manifest["trainer"]["folder"]
-    path = saved and os.path.normpath(archive.folder.resolve() / saved["run_dir"])
-    return path if path and RunFolder(path, False).metrics.continue_from(saved) else None

@@ -1,4 +1,7 @@
-"""Minari: metadata in JSON, and episodes with their final observations in HDF5, Arrow or Parquet."""
+"""Minari: metadata in JSON, and episodes with their final observations in HDF5, Arrow or Parquet.
+
+Before its release 0.5, the metadata is in the HDF5 file's attributes.
+"""
 
 import io
 import json
@@ -29,6 +32,7 @@ from hotloop.trees import Tree, tree_leaves
 METADATA = "metadata.json"
 MAIN_FILE = "main_data.hdf5"
 OWN_KEY = "hotloop"  # in the metadata: what Minari has no place for
+JPEG_START = b"\xff\xd8\xff\xe0"
 MAX_METADATA_BYTES = 256 * 2**20
 
 
@@ -37,7 +41,6 @@ class Metadata(NamedTuple):
     observation_space: gym.Space | None = None
     action_space: gym.Space | None = None
     env_spec: str | None = None
-    jpeg: bool = True
     total_episodes: int | None = None
     has_rewards: bool = True
     final_rewards: np.ndarray | None = None  # of last steps whose successor the original file did not keep
@@ -47,13 +50,14 @@ def root() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
 
 
-def data_folder(path: Path) -> Path | None:
-    """The folder with the metadata, from a dataset's folder, its `data` folder, a file in that, or its local id."""
+def main_file(path: Path) -> Path | None:
+    """The metadata, or else the HDF5 file, from a dataset's folder, its `data` folder, a file in that, or its id."""
     if path.is_file():
-        candidates = [path.parent] if path.name in (METADATA, MAIN_FILE) else []
+        folders = [path.parent] if path.name in (METADATA, MAIN_FILE) else []
     else:
-        candidates = [path / "data", path, root() / path / "data"]
-    return next((folder for folder in candidates if (folder / METADATA).is_file()), None)
+        folders = [path / "data", path, root() / path / "data"]
+    candidates = (folder / name for folder in folders for name in (METADATA, MAIN_FILE))
+    return next((file for file in candidates if file.is_file()), None)
 
 
 def recognises(source: Source) -> bool:
@@ -61,13 +65,15 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source, request: Request) -> Contents:
-    """An HDF5 file that has been parted from its metadata."""
-    return _contents(_hdf5_episodes(source, request), Metadata(), request, source.budget)
+    """An HDF5 file with its metadata in its attributes, or parted from them."""
+    with parsing("The metadata"):
+        metadata = _metadata(source.attributes(), request)
+    return _contents(_hdf5_episodes(source, request), metadata, request, source.budget)
 
 
 def read_folder(folder: Path, request: Request) -> Contents:
     with parsing(METADATA):
-        metadata = _metadata(folder / METADATA, request)
+        metadata = _metadata(_json(folder / METADATA), request)
         files = [*folder.glob(MAIN_FILE), *folder.glob("*/part-*")]
         budget = Budget(sum(file.stat().st_size for file in files), request.max_bytes)
     if metadata.storage != "hdf5":
@@ -78,10 +84,13 @@ def read_folder(folder: Path, request: Request) -> Contents:
         return _contents(_hdf5_episodes(source, request), metadata, request, budget)
 
 
-def _metadata(file: Path, request: Request) -> Metadata:
+def _json(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_METADATA_BYTES:
         raise DatasetError(f"{METADATA} is larger than the limit of {MAX_METADATA_BYTES:,} bytes. {DAMAGED}")
-    record = json.loads(file.read_bytes())
+    return json.loads(file.read_bytes())
+
+
+def _metadata(record: dict[str, Any], request: Request) -> Metadata:
     if (storage := record.get("data_format", "hdf5")) not in ("hdf5", "arrow", "parquet"):
         raise DatasetError(f"Its data_format is {storage!r}. Only hdf5, arrow and parquet can be read.")
     observations, actions = (json.loads(record.get(key) or "null") for key in ("observation_space", "action_space"))
@@ -94,7 +103,6 @@ def _metadata(file: Path, request: Request) -> Metadata:
         from_minari(observations) if observations else None,
         from_minari(actions) if actions else None,
         record.get("env_spec"),
-        bool(record.get("jpeg_encoding", True)),
         record.get("total_episodes"),
         bool(own.get("has_rewards", True)),
         numbers("final_rewards", np.array(own["final_rewards"], float)) if "final_rewards" in own else None,
@@ -121,13 +129,16 @@ def _contents(
                 return tuple(decoded(f"{name}/{k}", rows[k], part) for k, part in zip(keys, spaces, strict=True))
             parts = space if isinstance(space, dict) else {}
             return {key: decoded(f"{name}/{key}", part, parts.get(key)) for key, part in rows.items()}
-        if not isinstance(space, gym.Space) or not rows.ndim:
-            return numbers(name, rows)
-        shape = space.shape or ()
-        # Datasets from before Minari compressed images hold raw frames, and no word on the matter.
-        if metadata.jpeg and is_jpeg(space) and (rows.dtype.hasobject or rows.shape[1:] != shape):
+        shape = (space.shape or ()) if isinstance(space, gym.Space) else None
+        if rows.ndim and rows.shape[1:] != shape and _are_jpegs(rows):
+            if shape is None or not is_jpeg(space):
+                raise DatasetError(
+                    f"'{name}' holds JPEG files, and no image space describes them. Give the dataset's folder with "
+                    f"its {METADATA}, or env. Minari 0.5.3 also spoils small grids in this way: record those again."
+                )
             return _frames(name, rows, shape, budget)
-        return numbers(name, rows.reshape(-1, *shape) if rows.shape[1:] == (math.prod(shape),) else rows)
+        is_flat = shape is not None and rows.shape[1:] == (math.prod(shape),)
+        return numbers(name, rows.reshape(-1, *shape or ()) if is_flat else rows)
 
     def episodes() -> Iterator[Episode]:
         for name, rows in stored:
@@ -141,7 +152,7 @@ def _contents(
                     name, obs, action, rows["rewards"] if metadata.has_rewards else None, rows["terminations"]
                 )
         if metadata.total_episodes not in (None, len(found)):
-            raise DatasetError(f"{METADATA} counts {metadata.total_episodes!r} episodes, not {len(found)}. {DAMAGED}")
+            raise DatasetError(f"The metadata counts {metadata.total_episodes!r} episodes, not {len(found)}. {DAMAGED}")
         if short:
             problem = f"{listing(short, 5)} have as many observations as actions, and need one more"
             if len(short) == len(found):
@@ -164,6 +175,12 @@ def _contents(
 
 def _leaves(*spaces: gym.Space | None) -> Tree:
     return next((space_tree(space) for space in spaces if space is not None), None)
+
+
+def _are_jpegs(rows: np.ndarray) -> bool:
+    """The metadata cannot tell: from before Minari compressed images, it holds no word on the matter."""
+    holds_bytes = rows.dtype.hasobject or (rows.dtype == np.uint8 and rows.ndim == 2)
+    return holds_bytes and len(rows) > 0 and bytes(rows[0][: len(JPEG_START)]) == JPEG_START
 
 
 def _frames(name: str, encoded: Any, shape: tuple[int, ...], budget: Budget) -> np.ndarray:

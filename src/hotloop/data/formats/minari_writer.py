@@ -10,23 +10,25 @@ import numpy as np
 
 from hotloop.data.checks import parsing
 from hotloop.data.formats.minari import MAIN_FILE, METADATA, OWN_KEY, root
-from hotloop.data.formats.minari_spaces import to_minari
+from hotloop.data.formats.minari_spaces import is_jpeg, to_minari
 from hotloop.data.request import Contents
 from hotloop.data.slots import Slots
 from hotloop.errors import DatasetError
-from hotloop.trees import Tree
+from hotloop.spaces.structure import space_tree
+from hotloop.trees import Tree, tree_leaves
 
-LAYOUT_VERSION = "0.5.3"  # Minari opens only the versions that it knows
+# Minari opens only the versions that it knows, so a dataset claims an older one where that can read it.
+LAYOUT_VERSION, RAW_IMAGES_VERSION = "0.5.3", "0.5.4"
 CHUNK_BYTES = 2**20
 
 
 def write_minari(folder: Path, contents: Contents) -> None:
     """Both files are written in full before either replaces an earlier save's."""
     data = folder / "data"
-    if (data / METADATA).exists() or (data / MAIN_FILE).exists():
-        with parsing(f"The {METADATA} there"):
-            if OWN_KEY not in json.loads((data / METADATA).read_bytes()):
-                raise DatasetError("It holds a dataset that hotloop did not write. Choose another folder.")
+    with parsing(f"The {METADATA} there"):
+        is_own = (data / METADATA).exists() and OWN_KEY in json.loads((data / METADATA).read_bytes())
+        if not is_own and any((data / name).exists() for name in (METADATA, MAIN_FILE)):
+            raise DatasetError("It holds a dataset that hotloop did not write. Choose another folder.")
     try:
         data.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".draft-") as draft:
@@ -74,9 +76,10 @@ def _metadata(folder: Path, contents: Contents, size: int) -> dict[str, Any]:
     own: dict[str, Any] = {"has_rewards": slots.reward is not None}
     if slots.reward is not None and (finals := slots.reward[~slots.live]).any():
         own["final_rewards"] = finals.tolist()
+    has_images = any(map(is_jpeg, tree_leaves([space_tree(observation_space), space_tree(action_space)])))
     return {
         "dataset_id": _dataset_id(folder.resolve()),
-        "minari_version": LAYOUT_VERSION,
+        "minari_version": RAW_IMAGES_VERSION if has_images else LAYOUT_VERSION,
         "data_format": "hdf5",
         "jpeg_encoding": False,
         "total_episodes": int((~slots.live).sum()),

@@ -1,0 +1,23 @@
+"""Formats that have no reader, told by their files' names so that a refusal can say what was found."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatch
+
+from hotloop.errors import DatasetError
+
+_MARKS = {
+    "a LeRobot dataset": ("meta/info.json", "meta_data/info.json"),
+    "a zarr store": (".zgroup", ".zarray", "zarr.json", "*/.zgroup", "*/zarr.json"),
+    "an RLDS or TensorFlow dataset": ("*.tfrecord*",),
+}
+
+
+def refuse_known_format(names: Iterable[str]) -> None:
+    """`names` are the paths inside a folder or a zip archive."""
+    for name in names:
+        for kind, patterns in _MARKS.items():
+            if any(fnmatch(name, pattern) for pattern in patterns):
+                raise DatasetError(
+                    f"This is {kind}, which hotloop does not read. Read it with its own package, and give the arrays "
+                    "to OfflineDataset.from_episodes."
+                )

@@ -1,0 +1,48 @@
+"""What becomes of each of the trainer's options when a saved run is loaded. Every option must have an entry here."""
+
+import os
+from enum import Enum, auto
+
+
+class OnLoading(Enum):
+    RESTORED = auto()  # from the manifest, unless a new value is given, which then takes effect
+    FOUND_AGAIN = auto()  # likewise, but from the checkpoint's tensors or from where it lies
+    ASKED_FOR = auto()  # an id is restored; a Python object must be given again before it is needed
+    LEFT_OUT = auto()  # a function of the program that ran, on which the run's results do not depend
+    REFUSED = auto()  # it says how a run begins
+
+
+ON_LOADING = {
+    "num_envs": OnLoading.RESTORED,
+    "total_steps": OnLoading.RESTORED,
+    "dataset": OnLoading.FOUND_AGAIN,
+    "pretrain_updates": OnLoading.RESTORED,
+    "start_from": OnLoading.REFUSED,
+    "device": OnLoading.RESTORED,
+    "seed": OnLoading.RESTORED,
+    "run_dir": OnLoading.FOUND_AGAIN,
+    "log_every": OnLoading.RESTORED,
+    "on_log": OnLoading.LEFT_OUT,
+    "checkpoint_every": OnLoading.RESTORED,
+    "eval_every": OnLoading.RESTORED,
+    "eval_episodes": OnLoading.RESTORED,
+    "eval_env": OnLoading.ASKED_FOR,
+    "tensorboard": OnLoading.RESTORED,
+    "capture": OnLoading.RESTORED,
+    "compile": OnLoading.RESTORED,
+    "precision": OnLoading.RESTORED,
+    "deterministic": OnLoading.RESTORED,
+    "progress": OnLoading.RESTORED,
+    "image_layout": OnLoading.RESTORED,
+}
+# These say where a run takes place and how it is watched. Ranks may differ in them, and run.toml leaves them out.
+LOCAL_OPTIONS = ("device", "tensorboard", "progress")
+PYTHON_OBJECT = "a Python object"  # stands in a manifest for what it cannot hold
+
+
+def options_that_are(*kinds: OnLoading) -> list[str]:
+    return [name for name, kind in ON_LOADING.items() if kind in kinds]
+
+
+def recorded_env(env: object) -> str | None:
+    return os.fspath(env) if isinstance(env, str | os.PathLike) else None if env is None else PYTHON_OBJECT

@@ -1,0 +1,157 @@
+"""What a checkpoint says of its run, and how that combines with what the user passes to `Trainer.load`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hotloop.contract import declared
+from hotloop.envs import EnvLike
+from hotloop.envs.make import can_rebuild
+from hotloop.errors import ChangeError, CheckpointError, DeviceError, RankError, SettingError
+from hotloop.io.archive import Archive, PathLike
+from hotloop.io.descriptions import Task, algorithm_from_json, names_code
+from hotloop.io.run_folder import run_dir_of
+from hotloop.settings import fill_defaults
+from hotloop.system.devices import resolve_device
+from hotloop.system.ranks import Ranks
+from hotloop.training.changes import Change, changes_since, reshaping, with_changes
+from hotloop.training.engine import Engine
+from hotloop.training.options import PYTHON_OBJECT, OnLoading, options_that_are, recorded_env
+from hotloop.training.phase import Phase
+from hotloop.training.shards import SavedShard
+
+
+class SavedRun:
+    """`state` is the trainer's part of the manifest, and `given` the options that the user has passed."""
+
+    def __init__(self, path: PathLike, given: Mapping[str, Any]) -> None:
+        self.archive, self.given = Archive(path), given
+        if "trainer" not in self.archive.manifest:
+            raise CheckpointError(
+                f"{path} holds only a policy, so its run cannot go on. To play it, use hl.load_policy. "
+                "To train it further, give it to a new trainer as start_from=."
+            )
+        for name in given.keys() & options_that_are(OnLoading.REFUSED):
+            if given[name] is not None:
+                raise SettingError(f"{name} begins a new run. Give it to hl.Trainer, not to Trainer.load.")
+        self.state, self.defaults = self.archive.manifest["trainer"], dict[str, Any]()
+        self.changes: list[Change] = []
+        with self.archive.interpreting():
+            self.task = Task.from_json(self.archive.manifest["task"])
+            self.num_envs = self.state["options"]["num_envs"] or 0
+            self.device = given.get("device") or _if_present(self.state["options"]["device"])
+
+    def algorithm(self, given: Any, changes: Mapping[str, Any]) -> Any:
+        """The settings to go on with. What was not given stays as the run had it."""
+        if not isinstance(changes, Mapping):
+            raise SettingError(f"changes must be a dict, such as {{'lr': 1e-4}}, not {changes!r:.80}.")
+        saved, spec = self.archive.manifest["algorithm"], self.task.spec()
+        with self.archive.interpreting():
+            still_lacking = {"objects": [name for name in saved["objects"] if name not in changes]}
+            given = given or algorithm_from_json(saved | still_lacking)
+            algorithm, self.defaults = with_saved_defaults(given, self.task, self.state)
+        algorithm = with_changes(algorithm, changes)
+        self.defaults = {name: value for name, value in self.defaults.items() if name not in changes}
+        with self.archive.interpreting():
+            self.changes = changes_since(saved, algorithm, spec)
+        is_same_kind = saved["name"] == type(algorithm).__name__
+        for change in reshaping(self.changes, algorithm, spec) if is_same_kind else ():
+            raise ChangeError(
+                f"The run cannot go on with a change of {change}, which does not fit the saved networks. "
+                f"Leave {change.name} as it was, or begin a new run."
+            )
+        for change in self.changes:
+            if change.name in declared(algorithm, "only_at_start"):
+                raise ChangeError(
+                    f"A change of {change} would do nothing, since it only says where a learned value starts. "
+                    f"Leave {change.name} as it was, or begin a new run with start_from=."
+                )
+        return algorithm
+
+    def env(self, given: EnvLike | None) -> EnvLike | None:
+        return self.task.saved_env() if given is None and self.had_env else given
+
+    def options(self, env: Any, ranks: Ranks) -> dict[str, Any]:
+        """All that the trainer's constructor is to be given, but for the environment and the algorithm."""
+        with self.archive.interpreting():
+            if (count := len(self.state["ranks"])) != ranks.count:
+                raise RankError(
+                    f"{self.archive.folder} was saved by {count} rank(s), each with its own replay and environments, "
+                    f"and cannot be resumed by {ranks.count}. Start that many, or begin a new run with start_from=."
+                )
+            options = {name: self.state["options"][name] for name in options_that_are(OnLoading.RESTORED)}
+            options |= {"run_dir": run_dir_of(self.archive), "device": self.device}
+            if sizes := self.state["ranks"][ranks.index]["dataset"]:
+                options["dataset"] = SavedShard(*self.task[:2], self.task.has_rewards, *self.archive.counts(sizes))
+            if not self.lacks_eval_env:
+                options["eval_env"] = self.state["options"]["eval_env"]
+        if "dataset" in options and self.given.get("dataset", True) is None:
+            raise SettingError("The run cannot go on without its dataset. Leave dataset out, or use start_from=.")
+        options |= self.given
+        if self.lacks_eval_env and options["eval_every"]:
+            raise CheckpointError(ASK_FOR_EVAL_ENV)
+        options["num_envs"] = self.given.get("num_envs", options["num_envs"] if can_rebuild(env) else None)
+        if options["run_dir"] is None:
+            options["checkpoint_every"] = self.given.get("checkpoint_every")
+        return options
+
+    def restore_phases(self, offline: Phase, online: Phase) -> None:
+        """A length that is given ends an open-ended run's stretching of its schedules."""
+        phases = {"offline": (offline, "pretrain_updates"), "online": (online, "total_steps")}
+        for (name, (phase, length)), horizon in zip(phases.items(), self.state["open_horizons"], strict=True):
+            phase.done, phase.asked, phase.logged = self.archive.counts(self.state[name].values())
+            if horizon is not None and not self.changes_option(length):
+                (phase.open_horizon,) = self.archive.counts([horizon])
+
+    @property
+    def had_env(self) -> bool:
+        return self.num_envs > 0
+
+    @property
+    def lacks_eval_env(self) -> bool:
+        """A file must never choose what is imported, so an id that names a module is not restored either."""
+        saved = self.state["options"]["eval_env"]
+        return "eval_env" not in self.given and saved is not None and (saved == PYTHON_OBJECT or names_code(saved))
+
+    def changes_option(self, name: str) -> bool:
+        return self.given.get(name) is not None and self.given[name] != self.state["options"][name]
+
+    def is_scored_otherwise(self) -> bool:
+        """Whether its best score so far says nothing of the scores to come."""
+        before = self.state["options"]["eval_env"]
+        has_other_env = "eval_env" in self.given and recorded_env(self.given["eval_env"]) != before
+        return has_other_env or self.changes_option("eval_episodes")
+
+    def is_of_another_task(self, engine: Engine) -> bool:
+        if not self.had_env:
+            return False
+        if self.task.env_id and engine.task.env_id:
+            return self.task.env_id.rpartition(":")[2] != engine.task.env_id.rpartition(":")[2]
+        before = self.state["env_description"]
+        return None not in (before, engine.env_description) and before != engine.env_description
+
+
+def _if_present(device: str) -> str:
+    """A checkpoint opens on any machine."""
+    try:
+        resolve_device(device)
+    except DeviceError:
+        return "auto"
+    return device
+
+
+ASK_FOR_EVAL_ENV = (
+    "The run was evaluated in an eval_env that loading does not rebuild. Pass it to Trainer.load again as eval_env=, "
+    "or pass eval_env=None to evaluate in the training task."
+)
+
+
+def with_saved_defaults(algorithm: Any, task: Task, saved: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What is not given stays as the run had it. Gives the algorithm, and those defaults.
+
+    A run that had no environment has none for its number of environments yet, so nothing is filled in for it.
+    """
+    if not saved["options"]["num_envs"]:
+        return algorithm, {}
+    for_one = declared(algorithm, "defaults_for")(task.spec(), 1, bool(saved["ranks"][0]["dataset"]))
+    defaults = {name: saved["defaults"].get(name, value) for name, value in for_one.items()}
+    return fill_defaults(algorithm, defaults), defaults

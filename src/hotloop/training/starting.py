@@ -1,0 +1,108 @@
+"""Beginning a new run from saved weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotloop.contract import Agent, declared
+from hotloop.errors import CheckpointError, SettingError
+from hotloop.graphs.state import require_same_layout
+from hotloop.io.archive import Archive, PathLike
+from hotloop.io.descriptions import Task
+from hotloop.io.paths import real_path
+from hotloop.policies import Policy
+from hotloop.policies.policy import new_policy, read_weights
+from hotloop.training.changes import changes_since, reshaping, undone
+from hotloop.training.options import PYTHON_OBJECT
+
+
+class SavedWeights:
+    """What `start_from` names: a policy, or the folder of a policy, a checkpoint or a run. It is only ever read."""
+
+    def __init__(self, source: Policy | PathLike, run_dir: Path | None) -> None:
+        self.source: Policy | Archive
+        if isinstance(source, Policy):
+            self.source, self.task, self._algorithm = source, source.task, source.to_json()["algorithm"]
+            return
+        if not isinstance(source, str) and not hasattr(source, "__fspath__"):
+            raise SettingError(f"start_from must be a policy or a saved folder, not a {type(source).__name__}.")
+        self.source = archive = Archive(source)
+        if run_dir in (real_path(archive.folder), real_path(archive.folder.parent)):
+            raise SettingError(f"The new run would write over its source in {run_dir}. Give it another run_dir.")
+        with archive.interpreting():
+            self.task, self._algorithm = Task.from_json(archive.manifest["task"]), archive.manifest["algorithm"]
+
+    @property
+    def name(self) -> str:
+        return PYTHON_OBJECT if isinstance(self.source, Policy) else str(real_path(self.source.folder))
+
+    def fitted(self, algorithm: Any) -> Any:
+        """`algorithm`, in which a setting that decides the networks' shapes takes the saved value for its default."""
+        spec = self.task.spec()
+        if self._algorithm["name"] != type(algorithm).__name__:
+            return algorithm  # a subclass may well fit, which loading will show
+        changes = changes_since(self._algorithm, algorithm, spec)
+        misfits, units = reshaping(changes, algorithm, spec), declared(algorithm, "units_of_weights")
+        for change in misfits:
+            if not _is_left_out(algorithm, change.name) or isinstance(change.now, str):  # a word brings other defaults
+                remedy = "Give the same" if isinstance(change.now, str) else f"Leave {change.name} out"
+                raise SettingError(
+                    f"The weights of start_from have {change.name} = {change.before!r}, and do not fit {change.now!r}. "
+                    f"{remedy}."
+                )
+        return undone(misfits + [x for x in changes if x.name in units and _is_left_out(algorithm, x.name)], algorithm)
+
+    def load_into(self, agent: Agent, algorithm: Any) -> None:
+        """Target networks begin as copies of the saved weights too."""
+        copies = _copies_of_controller(agent)
+        try:
+            state = self._controller(algorithm).state_dict()
+            require_same_layout(agent.controller.state_dict(), {name: x.shape for name, x in state.items()})
+        except CheckpointError as error:
+            own_code = "".join(f" and your own {name}" for name in self._algorithm["objects"])
+            error.add_note(f"The weights of start_from were trained with {self._algorithm['name']}{own_code}.")
+            raise
+        agent.controller.load_state_dict(state)
+        for copy, original in copies:
+            state = original.state_dict()
+            copy.load_state_dict({name: state[name] for name in copy.state_dict()})
+
+    def _controller(self, algorithm: Any) -> nn.Module:
+        if isinstance(self.source, Policy):
+            return self.source.controller
+        controller = new_policy(algorithm, self.task, "cpu").controller
+        with self.source.interpreting():
+            read_weights(self.source, controller)
+        return controller
+
+
+def _is_left_out(algorithm: Any, name: str) -> bool:
+    """Widths that the user has typed are another object than the default, even if they are equal."""
+    value, default = getattr(algorithm, name), getattr(type(algorithm), name, None)
+    return value is default if isinstance(value, tuple | list) else value == default
+
+
+def _copies_of_controller(agent: Agent) -> list[tuple[nn.Module, nn.Module]]:
+    """In an agent that has just been built, a target network is known by being equal to its original."""
+    originals, pairs = list(agent.controller.modules()), []
+
+    def search(module: nn.Module) -> None:
+        if original := next(([other] for other in originals if _are_equal(module, other)), None):
+            pairs.append((module, original[0]))
+        else:
+            for child in module.children():
+                if child not in originals:
+                    search(child)
+
+    search(agent)
+    return pairs
+
+
+def _are_equal(first: nn.Module, second: nn.Module) -> bool:
+    if type(first) is not type(second):
+        return False
+    ones, others = list(first.parameters()), list(second.parameters())
+    is_random = any(x.numel() > 1 and x.min() < x.max() for x in ones)  # any two new LayerNorms are equal
+    return is_random and len(ones) == len(others) and all(map(torch.equal, ones, others))
