@@ -41,7 +41,7 @@ def precision(target):
 
 
 def update(target):
-    steps, graphs = {}, []
+    steps, graphs, trainers = {}, [], []
     if HAS_PEER:
         from stable_baselines3.common.logger import Logger
 
@@ -57,6 +57,7 @@ def update(target):
         trainer.train(1040)
         steps[name] = trainer.engine.mode.prepare(trainer.agent.update)
         graphs.append(steps[name])
+        trainers.append(trainer)  # a graph does not keep its agent alive
     times = target.microseconds(steps, 200)
     yield "| DQN update, 256 x 256, batch 256 | µs | Against the first |\n|---|---|---|"
     for name, taken in times.items():

@@ -41,7 +41,7 @@ class MetricsFile:
         self._latest = position_of(row)
 
     def flush(self) -> None:
-        if not self._is_checked or size_of(self.path) != self._size:
+        if not (self._is_checked and self._ends_as_it_was_left()):
             self._keep_own_rows()
         append_whole(self.path, self._waiting)
         self._size, self._checksum = self._extent()
@@ -68,6 +68,16 @@ class MetricsFile:
 
     def _content(self) -> bytes:
         return self.path.read_bytes() if self.path.is_file() else b""
+
+    def _ends_as_it_was_left(self) -> bool:
+        """An editor may keep the size and still take the last line's end away."""
+        if size_of(self.path) != self._size:
+            return False
+        if not self._size:
+            return True
+        with self.path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read() == b"\n"
 
     def _keep_own_rows(self) -> None:
         """They are the bytes that this run wrote. If someone has changed those, they are told by their position."""
