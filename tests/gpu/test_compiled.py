@@ -109,11 +109,10 @@ def test_tf32_is_on_for_every_compiled_launch_and_off_for_the_compiler(monkeypat
     assert (compiling, launching) == ({False}, {"tf32"}) and matmul.fp32_precision != "tf32"
 
 
-def test_a_missing_compiler_is_named_at_the_start(monkeypatch):
+def test_a_missing_compiler_is_named_at_the_start():
     from torch._inductor import config
 
-    monkeypatch.setattr(config.cpp, "cxx", ("no-such-compiler",))
-    with pytest.raises(CompileError, match="needs a C\\+\\+ compiler"):
+    with config.patch({"cpp.cxx": ("no-such-compiler",)}), pytest.raises(CompileError, match=r"needs a C\+\+ compiler"):
         trainer("CartPole-v1", small_dqn(), compile=True)
 
 
