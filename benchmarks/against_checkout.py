@@ -1,4 +1,7 @@
-"""Each agent's speed in this checkout against another, such as an earlier release. They take turns, on one thread."""
+"""Each agent's speed in this checkout against another, such as an earlier release. They take turns, on one thread.
+
+The very same kernels can run a tenth faster in one process than in another, so each seed gets a new pair of them.
+"""
 
 import argparse
 import os
@@ -19,7 +22,7 @@ CASES = {
 WARM_UP_TURNS = 4
 
 
-def take_turns(name, compiled):
+def take_turns(name, compiled, seed):
     """In a process of its own: train for a turn whenever a line arrives, and print the processor seconds."""
     import torch
 
@@ -27,7 +30,7 @@ def take_turns(name, compiled):
 
     torch.set_num_threads(1)
     algorithm, settings, env, steps = CASES[name]
-    options = {"total_steps": 10**6, "compile": compiled, "device": "cpu", "progress": False}
+    options = {"total_steps": 10**6, "compile": compiled, "seed": seed, "device": "cpu", "progress": False}
     trainer = hl.Trainer(env, getattr(hl, algorithm)(**settings), **options)
     for _ in sys.stdin:
         start = time.process_time()
@@ -35,9 +38,10 @@ def take_turns(name, compiled):
         print(time.process_time() - start, flush=True)
 
 
-def median_ratio(name, compiled, checkouts, rounds):
+def median_ratio(name, compiled, checkouts, rounds, seed):
     """How many times as fast the first checkout is as the second."""
-    command = [sys.executable, __file__, str(checkouts[1]), name, "--worker", *["--compile"] * compiled]
+    command = [sys.executable, __file__, str(checkouts[1]), name, "--worker", "--seeds", str(seed)]
+    command += ["--compile"] if compiled else []
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers = [subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(x / "src")}, **pipes) for x in checkouts]
     ratios = []
@@ -58,16 +62,18 @@ def main():
     parser.add_argument("names", nargs="+", choices=CASES)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not (args.other / "src" / "hotloop").is_dir():
         parser.error(f"{args.other} has no src/hotloop")
     if args.worker:
-        take_turns(args.names[0], args.compile)
+        take_turns(args.names[0], args.compile, args.seeds[0])
         return
     checkouts = Path(__file__).resolve().parents[1], args.other.resolve()
     for name in args.names:
-        print(f"| {name} | {median_ratio(name, args.compile, checkouts, args.rounds):.2f} |", flush=True)
+        ratios = [median_ratio(name, args.compile, checkouts, args.rounds, seed) for seed in args.seeds]
+        print(f"| {name} | {statistics.median(ratios):.2f} | {', '.join(f'{x:.2f}' for x in ratios)} |", flush=True)
 
 
 if __name__ == "__main__":

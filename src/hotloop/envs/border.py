@@ -84,22 +84,24 @@ class Border:
         is_clean = outcome.reward.is_cpu and self.is_clean(outcome)
         return outcome if is_clean else self._screen(outcome)
 
-    def screen_on_host(self, outcome: Outcome, arrays: Outcome) -> None:
-        """The same in place, for an `outcome` whose values the host has in `arrays`."""
-        if not self.is_clean(arrays):
-            screened = self._screen(outcome)
-            tree_map(lambda _, x, new: x.copy_(new), self._parts, outcome.obs, screened.obs)
-            tree_map(lambda _, x, new: x.copy_(new), self._parts, outcome.next_obs, screened.next_obs)
-            tree_copy(outcome[2:6], screened[2:6])
+    def screen_in_place(self, outcome: Outcome) -> None:
+        """The same for a host simulator's step that is not clean."""
+        screened = self._screen(outcome)
+        tree_map(lambda _, x, new: x.copy_(new), self._parts, outcome.obs, screened.obs)
+        tree_map(lambda _, x, new: x.copy_(new), self._parts, outcome.next_obs, screened.next_obs)
+        tree_copy(outcome[2:6], screened[2:6])
 
-    def is_clean(self, outcome: Outcome) -> bool:
-        """Whether this step and the one before are free of faults. It takes arrays, or tensors on the CPU."""
-        parts, was_clean = self._parts, self._was_clean
-        if type(parts) is _Part:  # the common case, without a tree
-            is_sound = parts.holds(outcome.obs) and parts.holds(outcome.next_obs)
+    def is_clean(self, outcome: Outcome, floats: np.ndarray | None = None) -> bool:
+        """Whether this step and the one before are free of faults. It takes arrays, or tensors on the CPU.
+
+        `floats` may hold all of both observations and of the reward, so that one look is enough.
+        """
+        was_clean = self._was_clean
+        if floats is not None:
+            self._was_clean = _is_finite(floats)
         else:
-            is_sound = all(tree_leaves([tree_map(_Part.holds, parts, x) for x in (outcome.obs, outcome.next_obs)]))
-        self._was_clean = is_sound and _is_finite(outcome.reward)
+            parts = [tree_map(_Part.holds, self._parts, obs) for obs in (outcome.obs, outcome.next_obs)]
+            self._was_clean = all(tree_leaves(parts)) and _is_finite(outcome.reward)
         self.has_seen_faults |= not self._was_clean
         return was_clean and self._was_clean
 
@@ -208,7 +210,8 @@ class _Part:
 
 
 def _is_finite(x: Tensor | np.ndarray) -> bool:
-    return bool(np.isfinite(x.float().numpy(force=True) if isinstance(x, Tensor) else x).all())
+    array = x if isinstance(x, np.ndarray) else x.float().numpy(force=True)
+    return np.count_nonzero(np.isfinite(array)) == array.size  # `all` takes twice as long for a few values
 
 
 def _any_of(flags: list[Tensor], like: Tensor) -> Tensor:

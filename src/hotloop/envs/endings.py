@@ -20,6 +20,7 @@ class Endings:
 
     def __init__(self, num_envs: int) -> None:
         self.over, self.success = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
+        self.any_over = False
         self.was_over = np.zeros(num_envs, bool)  # at the step before, which looked like a lost life
         self.reports = np.full((2, num_envs), math.nan)  # a recording wrapper's return and length
         self.lives, self.has_lives = np.zeros(num_envs), False
@@ -27,12 +28,14 @@ class Endings:
         self._restarts_with_each_life, self._were_reported = False, set[bool]()
 
     def restart(self) -> None:
-        self.over[:] = self.was_over[:] = self._lost_a_life[:] = False
+        self.over[:] = self.was_over[:] = self._lost_a_life[:] = self.any_over = False
         self.lives[:] = self._lives_before[:] = 0
 
     def update(self, terminated: np.ndarray, truncated: np.ndarray, success: np.ndarray) -> None:
         np.logical_or(terminated, truncated, out=self.over)
-        np.copyto(self.success, success, where=self.over)
+        self.any_over = bool(np.count_nonzero(self.over))
+        if self.any_over:
+            np.copyto(self.success, success, where=self.over)
         if not self.has_lives:
             return
         self.was_over[:] = self._lost_a_life & (self.lives > self._lives_before)
@@ -41,6 +44,7 @@ class Endings:
         goes_on = terminated & ~truncated & fell & np.isnan(self.reports[0])
         self._lost_a_life = goes_on | (self._lost_a_life & ~self.was_over & ~self.over)
         self.over &= ~goes_on
+        self.any_over = bool(self.over.any())
         self._lives_before[:] = self.lives
 
     def reports_of(self, rows: np.ndarray) -> np.ndarray:

@@ -8,14 +8,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import Tensor
 
 from hotloop.envs.base import Outcome, TensorEnv, rows_without_legal_action
 from hotloop.envs.border import BAD_ACTION
 from hotloop.envs.endings import Endings
 from hotloop.errors import EnvError, NonFiniteError, SpaceError, warn
-from hotloop.spaces.structure import category_counts, example_of, flat_mask, space_tree
+from hotloop.spaces.structure import category_counts, example_of, flat_mask, space_tree, storage_dtype
 from hotloop.trees import Tree, tree_leaves, tree_map
 
 EVERY_ROW = slice(None)
@@ -48,6 +48,11 @@ class HostEnv(TensorEnv):
         self.host: Any = tree_map(Tensor.numpy, _carve(self._staged, example, num_envs))
         self._outcome: Outcome = _carve(self._uploaded, example, num_envs)
         self._unmasked = self._outcome._replace(legal=None, next_legal=None)
+        # The observations and the reward lie side by side, so if they are all floats, they can be checked as one array.
+        parts = tree_leaves(space_tree(observation_space))
+        is_all_floats = all(isinstance(part, Box) and storage_dtype(part) == torch.float32 for part in parts)
+        end = sum(_padded(x.nbytes * num_envs) for x in tree_leaves(example[:3]))
+        self.floats = self._staged[:end].view(torch.float32).numpy() if is_all_floats else None
         self.host.valid[:] = True
         self.endings = Endings(num_envs)
 

@@ -71,8 +71,9 @@ class SingleEnvs(HostEnv):
     def _collect(self) -> None:
         host, finished, self._began_from = self.host, [], [None] * self.num_envs
         observations, rewards, terminations, truncations = host.next_obs, host.reward, host.terminated, host.truncated
-        layout = (observations.shape[1:], observations.dtype) if type(observations) is np.ndarray else None
-        host.success.fill(False)
+        shape, dtype = (observations.shape[1:], observations.dtype) if type(observations) is np.ndarray else ((), None)
+        if self.reports_success:
+            host.success.fill(False)
         info: Mapping[str, Any]
         for i, (env, action) in enumerate(zip(self.envs, self._actions, strict=True)):
             try:
@@ -80,11 +81,11 @@ class SingleEnvs(HostEnv):
             except ValueError as error:
                 name_old_step(error)
                 raise
-            if not {type(reward), type(terminated), type(truncated)} <= _NUMBERS:
+            if not (type(reward) in _NUMBERS and type(terminated) in _NUMBERS and type(truncated) in _NUMBERS):
                 named = {"reward": reward, "terminated": terminated, "truncated": truncated}
                 reward, terminated, truncated = (one_for_each(x, 1, name)[0] for name, x in named.items())
             rewards[i], terminations[i], truncations[i] = reward, terminated, truncated
-            if type(obs) is np.ndarray and (obs.shape, obs.dtype) == layout:  # the common case, without a call
+            if type(obs) is np.ndarray and obs.shape == shape and obs.dtype is dtype:  # the usual, without a call
                 observations[i] = obs
             else:
                 put(observations, i, obs)
@@ -97,7 +98,10 @@ class SingleEnvs(HostEnv):
                 self._read_info(i, info, ended)
             if self.masked:
                 host.legal[i] = host.next_legal[i] = self._checked_mask(self._mask_of(env, info, terminated), ended)
-        put(host.obs, EVERY_ROW, host.next_obs)
+        if dtype is None:
+            put(host.obs, EVERY_ROW, observations)
+        else:
+            host.obs[:] = observations
         for i in finished:
             self._begin(i)
 

@@ -28,13 +28,12 @@ from hotloop.graphs.cuda import NO_TRITON_ON_WINDOWS
 from hotloop.graphs.frozen import FrozenValues
 from hotloop.graphs.guard import Guard, active_guard, opaque
 from hotloop.graphs.private import aten
-from hotloop.graphs.shortcuts import takes_shortcuts
+from hotloop.graphs.products import quickest_form
 from hotloop.graphs.tape import Operation, Tracer, refill, storage, storages, stretches
 from hotloop.graphs.undo import Journal
 from hotloop.trees import Tree, tree_map
 
 _WORTH_FUSING = 4  # operations
-_SMALL_PRODUCT = 2**15  # multiplications
 _INDUCTOR = {"size_asserts": False, "alignment_asserts": False, "cpp.use_decompose_tanh": True}
 
 
@@ -107,17 +106,23 @@ class Compiled:
             return self.fn(*inputs)
 
     def _launcher(self, program: list[Callable[[], object]], inputs: Tree, outputs: Tree) -> Callable[..., Tree]:
-        copies_inputs, flags = bool(inputs) and not self.fixed_inputs, self.flags
+        copies_inputs = bool(inputs) and not self.fixed_inputs
 
         def launch(*args: Tree) -> Tree:
-            with torch._C._InferenceMode(True), flags():
+            with torch._C._InferenceMode(True):
                 if copies_inputs:
                     tree_map(refill, inputs, args)
                 for part in program:
                     part()
             return outputs
 
-        return launch
+        flags = self.flags
+
+        def launch_with_flags(*args: Tree) -> Tree:
+            with flags():
+                return launch(*args)
+
+        return launch if flags is nullcontext else launch_with_flags
 
     def _program(self, tape: list[Operation], needed_later: set[int]) -> list[Callable[[], object]]:
         program: list[Callable[[], object]] = []
@@ -237,8 +242,7 @@ def _as_graph(operations: list[Operation], needed_later: set[int]) -> tuple[fx.G
             continue  # it is pinned like its base, and becomes an input if it is used
         if torch.Tag.inplace_view in function.tags:
             function = getattr(getattr(aten, function.overloadpacket.__name__[:-1]), function._overloadname)
-        if _is_small_product(operation):
-            function = _product_as_a_sum
+        function = quickest_form(function, args, kwargs)
         given = storages((args, kwargs))
         node = graph.call_function(function, *tree_map(node_of, (args, kwargs)))
         for i, leaf in enumerate([result] if isinstance(result, Tensor) else result or ()):
@@ -252,20 +256,6 @@ def _as_graph(operations: list[Operation], needed_later: set[int]) -> tuple[fx.G
             graph.call_function(aten.copy_.default, (placeholder(tensor), node))
     graph.output(())
     return fx.GraphModule(torch.nn.Module(), graph), inputs
-
-
-def _is_small_product(operation: Operation) -> bool:
-    """On a CPU, the call into BLAS then takes longer than the arithmetic, and splits the fused kernel in two."""
-    function, args, kwargs, result = operation
-    if function not in (aten.mm.default, aten.addmm.default) or kwargs:
-        return False
-    is_small = result.dtype == torch.float32 and result.numel() * len(args[-1]) <= _SMALL_PRODUCT
-    return is_small and takes_shortcuts(result.device)
-
-
-def _product_as_a_sum(*operands: Tensor) -> Tensor:
-    *bias, left, right = operands
-    return sum(bias, (left[:, :, None] * right).sum(1))
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:

@@ -175,7 +175,7 @@ def _lasts(value: Any, is_in_closure: bool) -> bool:
 
 @functools.cache
 def _is_followed(module: str) -> bool:
-    if module.startswith(("hotloop.graphs.", "hotloop.trees")):
+    if module.startswith(("hotloop.graphs.", "hotloop.trees", "hotloop.nets.modes")):
         return False
     return module.startswith(_FOLLOWED) or module.partition(".")[0] not in _IGNORED
 

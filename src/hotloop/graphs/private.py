@@ -18,3 +18,10 @@ foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 def is_torch_operation(function: object) -> bool:
     """Whether it is one of the dispatcher's operations, and not a kernel of ours."""
     return isinstance(function, torch._ops.OpOverload)
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`x @ weight.T` on a CPU, with no gradient."""
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):  # oneDNN is slow or fails on other layouts
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")

@@ -131,7 +131,7 @@ class SparingMoments(FeatureMoments):
 
     def forward(self, x: Tensor) -> Tensor:
         is_eager_cpu = takes_shortcuts(x.device) and not guarded() and not torch.compiler.is_compiling()
-        if is_eager_cpu and not self.is_needed:
+        if is_eager_cpu and not self._buffers["is_needed"]:
             return x
         return super().forward(x).clamp(-self.limit, self.limit)
 
@@ -179,7 +179,7 @@ class ObservationNormalizer(nn.Module):
         self.pooled, self.is_used = pooled, any(isinstance(part, RunningMoments) for part in self.parts)
 
     def forward(self, obs: Tree) -> Tree:
-        return tree_map(lambda x, part: part(x), obs, self._tree[0])
+        return tree_map(_standardized, obs, self._tree[0])
 
     def update(self, obs: Tree, valid: Tensor) -> None:
         for part, sources in self._sources(obs):
@@ -202,6 +202,10 @@ class ObservationNormalizer(nn.Module):
         for part, x in zip(self.parts, tree_leaves(tree_map(lambda _, x: x, tree, obs)), strict=True):
             if isinstance(part, RunningMoments):
                 yield part, pool.get(part, [x])
+
+
+def _standardized(x: Tensor, part: nn.Module) -> Tensor:
+    return part.forward(x)  # calling the module would cost more than a part that has nothing to do
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -10,4 +10,6 @@ def linear(start: float, end: float, duration: float, now: float) -> float:
 
 def updates_due(clock: Clock, learning_starts: int, updates_per_step: float) -> range:
     """The numbers, counted from 0, of the updates that the clock's latest steps have earned."""
-    return range(*(int(max(0, steps - learning_starts) * updates_per_step + 1e-9) for steps in clock[:2]))
+    earned_before = max(0, clock.previous - learning_starts) * updates_per_step
+    earned_now = max(0, clock.steps - learning_starts) * updates_per_step
+    return range(int(earned_before + 1e-9), int(earned_now + 1e-9))

@@ -154,7 +154,8 @@ def _play_step_by_step(policy: Policy, env: TensorEnv, border: Border, seed: int
         if isinstance(env, HostEnv):
             outcome = env.step(action)
             scores.add_step_of(env)
-            border.screen_on_host(outcome, env.host)
+            if not border.is_clean(env.host, env.floats):
+                border.screen_in_place(outcome)
             if env.endings.has_lives:  # the game goes on, but the agent has learned each life as an episode
                 first = outcome.terminated | ~outcome.valid
         else:

@@ -117,8 +117,10 @@ class Collector(DeviceModule):
         """The second half."""
         with interrupts.held:
             if self.host_env is not None:
-                self.tally.add_step_of(self.host_env)
-                self.border.screen_on_host(outcome, self.host_env.host)
+                is_clean = self.border.is_clean(self.host_env.host, self.host_env.floats)
+                self.tally.add_step_of(self.host_env, is_clean)
+                if not is_clean:
+                    self.border.screen_in_place(outcome)
             else:
                 outcome = self.border.conformed(outcome)
             self.captured_observe(decision, outcome)

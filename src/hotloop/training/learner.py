@@ -38,7 +38,7 @@ class Learner:
         if isinstance(self.algorithm, tuple(BUILT_IN.values())):
             warn_of_futile_settings(declared(self.algorithm, "resolved")(spec), run)
         self._named_as_unsaved: set[str] = set()
-        self.prepared: dict[Work, tuple[Meter, Callable[[], None], TrainingMode]] = {}
+        self.prepared: dict[Work, tuple[Meter, Callable[[], None]]] = {}
         self._adopt_parts()
         self.ranks.broadcast(self.agent.parameters())
 
@@ -51,7 +51,7 @@ class Learner:
         self._run(self.agent.due_offline(clock))
 
     def drain_meters(self) -> Totals:
-        for meter, _, _ in self.prepared.values():
+        for meter, _ in self.prepared.values():
             meter.drain(self.totals)
         return self.totals
 
@@ -61,17 +61,16 @@ class Learner:
                 self._launch(work)
                 continue
             self._adopt_parts()
-            meter = Meter(work)
+            meter = Meter(work, TrainingMode(self.agent))
             launch = meter if runs_on_host(work) else self.mode.prepare(meter)
-            self.prepared[work] = meter, launch, TrainingMode(self.agent)
+            self.prepared[work] = meter, launch
             with _naming_lack_of_memory("An update does not fit in memory. Make the batch, or hidden, smaller."):
                 self._launch(work)
             warn_of_unsaved_optimizers(self.agent, self._named_as_unsaved)
 
     def _launch(self, work: Work) -> None:
-        meter, launch, training_mode = self.prepared[work]
-        with training_mode:
-            launch()
+        meter, launch = self.prepared[work]
+        launch()
         heartbeat.beat()
         meter.calls += 1
         if meter.names:

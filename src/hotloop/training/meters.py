@@ -10,6 +10,7 @@ from hotloop.contract import Work
 from hotloop.envs import Outcome
 from hotloop.envs.host import HostEnv
 from hotloop.graphs.state import DeviceModule
+from hotloop.nets.modes import TrainingMode
 
 Totals = dict[str, list[float]]  # a sum and a count, by name
 
@@ -17,15 +18,17 @@ Totals = dict[str, list[float]]  # a sum and a count, by name
 class Meter:
     """One piece of an agent's work, with the sums of the metrics that it returns."""
 
-    def __init__(self, work: Work) -> None:
-        self.work = work
+    def __init__(self, work: Work, training_mode: TrainingMode) -> None:
+        self.work, self.training_mode = work, training_mode
         self.__qualname__ = getattr(work, "__qualname__", repr(work))
         self.names: list[str] = []
         self.sums: Tensor | None = None
         self.calls = 0  # counted by the caller, since a captured call runs no Python
 
     def __call__(self) -> None:
-        if metrics := self.work():
+        with self.training_mode:  # in here, so that it costs nothing once the work is recorded
+            metrics = self.work()
+        if metrics:
             values = torch.stack(list(metrics.values())).detach()
             if self.sums is None:
                 self.names, self.sums = list(metrics), torch.zeros_like(values, dtype=torch.float64)
@@ -94,16 +97,18 @@ class HostTally(EpisodeTally):
     def __init__(self, num_envs: int) -> None:
         super().__init__(num_envs, torch.device("cpu"))
         self._arrays: Any = self.table.numpy()
+        self._running_sums = tuple(self._arrays[0:2])
 
-    def add_step_of(self, env: HostEnv) -> None:
-        table, host, endings = self._arrays, env.host, env.endings
+    def add_step_of(self, env: HostEnv, is_clean: bool) -> None:
+        """`is_clean` vouches that the rewards are finite."""
+        host, endings, (rewards, steps) = env.host, env.endings, self._running_sums
         if endings.has_lives and endings.was_over.any():
             self._finish(endings.was_over.nonzero()[0], endings.success, np.nan)
-        np.add(table[0], host.reward, out=table[0], where=np.isfinite(host.reward))
-        table[1] += host.valid
+        rewards += host.reward if is_clean else np.where(np.isfinite(host.reward), host.reward, 0)
+        steps += host.valid
         if env.reports_success:
-            table[7, host.success] = 1
-        if endings.over.any():
+            self._arrays[7, host.success] = 1
+        if endings.any_over:
             rows = endings.over.nonzero()[0]
             self._finish(rows, endings.success, endings.reports_of(rows))
 
