@@ -108,6 +108,13 @@ def named(tree, root):
     return {name: np.asarray(x, np.float64) for name, x in tree_items(tree, root)}
 
 
+def assert_close(found, wanted, action_space, tolerance):
+    assert found.keys() == wanted.keys()
+    for (name, x), (_, leaf) in zip(wanted.items(), tree_items(space_tree(action_space)), strict=True):
+        allowed = 2e-3 if leaf.dtype == np.float16 else tolerance
+        np.testing.assert_allclose(found[name], x, rtol=allowed, atol=10 * allowed)
+
+
 def exported_action(policy, obs, file):
     policy.export_onnx(file)
     session = importlib.import_module("onnxruntime").InferenceSession(file)
@@ -142,17 +149,18 @@ def outcome(seed, folder, exports=True):
     others[0].seed(seed)
     obs, loaded = others[0].sample(), hl.load_policy(folder / "policy", device="cpu")
     wanted = named(trainer.policy.with_options(seed=0).act(obs), "action")
-    for policy in (resumed.policy, loaded):
-        np.testing.assert_equal(named(policy.with_options(seed=0).act(obs), "action"), wanted)
+    np.testing.assert_equal(named(resumed.policy.with_options(seed=0).act(obs), "action"), wanted)
+    # An optimiser keeps all weights in one block, and a product can round differently at another address.
+    np.testing.assert_equal(
+        named(loaded.controller.state_dict(), ""), named(trainer.policy.controller.state_dict(), "")
+    )
+    assert_close(named(loaded.with_options(seed=0).act(obs), "action"), wanted, loaded.action_space, 1e-6)
     resumed.train()
     resumed.evaluate(1)
     if not exports or isinstance(algorithm, hl.MPC):
         return "equal, not exported"
     found = exported_action(loaded, obs, folder / "policy.onnx")
-    assert found.keys() == wanted.keys()
-    for (name, x), (_, leaf) in zip(wanted.items(), tree_items(space_tree(loaded.action_space)), strict=True):
-        tolerance = 2e-3 if leaf.dtype == np.float16 else 1e-4
-        np.testing.assert_allclose(found[name], x, rtol=tolerance, atol=10 * tolerance)
+    assert_close(found, wanted, loaded.action_space, 1e-4)
     return "equal"
 
 
