@@ -25,6 +25,7 @@ def our_dqn(batch_size=64, prioritized=False):
         lr_decay=False,
         hidden=(256, 256),
         layer_norm=False,
+        normalize_observations=False,
         capacity=100_000,
         updates_per_step=0.25,
         target_interval=100,
