@@ -61,6 +61,8 @@ def test_noise_is_fresh_and_follows_the_generator(device, named):
         lambda x: torch.linalg.solve(x.diag(), x),
         lambda x: torch.linalg.inv(x.diag()),
         lambda x: torch.linalg.cholesky(x.diag()),
+        lambda x: torch.cholesky_inverse(x.diag()),
+        lambda x: torch.linalg.eigvals(x.diag()),
         lambda x: torch.linalg.eigh(x.diag()),
         lambda x: torch.linalg.eigvalsh(x.diag()),
         lambda x: torch.linalg.eig(x.diag()),

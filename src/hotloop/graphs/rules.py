@@ -21,6 +21,11 @@ def _each(reason: str, *operations: Any) -> dict[Any, str]:
     return dict.fromkeys(operations, reason)
 
 
+def _each_named(reason: str, *names: str) -> dict[Any, str]:
+    """The same by name. An operation that this torch lacks needs no rule: 2.14 has no `cholesky`."""
+    return {getattr(aten, name): reason for name in names if hasattr(aten, name)}
+
+
 # Functions are refused first, since they have the names that the user wrote.
 _FUNCTIONS = {
     **_each(_HOST_READ, Tensor.numpy, Tensor.tolist, Tensor.cpu, Tensor.__array__, Tensor.__repr__),
@@ -37,16 +42,16 @@ _FACTORIES = {
 
 # A key is one overload of an operation, or all of them.
 _OPERATIONS = {
-    **_each(_HOST_DATA, aten.lift_fresh),
+    **_each_named(_HOST_DATA, "lift_fresh"),
     **_each(_READS_DEVIATION, aten.normal.Tensor_Tensor, aten.normal.Tensor_Tensor_out),
     **_each(_READS_DEVIATION, aten.normal.float_Tensor, aten.normal.float_Tensor_out),
     **_each(_READS_VALUE, aten.masked_fill.Tensor, aten.masked_fill_.Tensor),
     **_each(_READS_VALUE, aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor),
-    **_each(_CHECKS_RESULT, aten._linalg_check_errors, aten.cholesky, aten.cholesky_inverse, aten.linalg_lstsq),
-    **_each(_CHECKS_RESULT, aten._linalg_eigh, aten.linalg_eig, aten._linalg_eigvals, aten.linalg_eigvals),
-    **_each(_CHECKS_RESULT, aten._linalg_svd, aten.linalg_pinv),
-    **_each("chooses its number of terms on the host", aten.linalg_matrix_exp),
-    **_each("moves the weights; leave flatten_parameters() out", aten._cudnn_rnn_flatten_weight),
+    **_each_named(_CHECKS_RESULT, "_linalg_check_errors", "cholesky", "cholesky_inverse", "linalg_lstsq"),
+    **_each_named(_CHECKS_RESULT, "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_eigvals"),
+    **_each_named(_CHECKS_RESULT, "_linalg_svd", "linalg_pinv"),
+    **_each_named("chooses its number of terms on the host", "linalg_matrix_exp"),
+    **_each_named("moves the weights; leave flatten_parameters() out", "_cudnn_rnn_flatten_weight"),
 }
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 
