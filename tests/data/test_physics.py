@@ -54,9 +54,9 @@ def test_published_files_obey_their_simulators(name, assert_physics, episodes):
 
 
 def test_the_maze_ball_moves_by_its_velocity():
+    as_cuts = published("d4rl/maze2d-umaze-v1.hdf5", time_limit=300, episode_ends="truncated")
     with pytest.warns(HotloopWarning, match="new goal.*episode_ends"):
         as_flagged = published("d4rl/maze2d-umaze-v1.hdf5", time_limit=300)
-    as_cuts = published("d4rl/maze2d-umaze-v1.hdf5", time_limit=300, episode_ends="truncated")
     for dataset, rows, terminations in ((as_flagged, 9999, 136), (as_cuts, 9999 - 136, 0)):
         obs, _, _, next_obs, terminated, _ = columns(dataset)
         assert (len(obs), terminated.sum()) == (rows, terminations)

@@ -49,11 +49,20 @@ def _encoder(
 ) -> Callable[[Tensor], Tensor]:
     if isinstance(leaf, Discrete | MultiDiscrete):
         start = torch.tensor(np.array(leaf.start, np.int64), device=device)
-        return (lambda x: x.long() - start) if np.any(leaf.start) else Tensor.long
+        return (lambda x: x.long() - start) if np.any(leaf.start) else _as_longs
     if isinstance(leaf, MultiBinary):
-        return Tensor.float if len(leaf.shape) < 3 else lambda x: x.float().flatten(1)
+        return _as_floats if len(leaf.shape) < 3 else lambda x: x.float().flatten(1)
     conversion = box_conversion(leaf, name, layout, rules)
-    return Tensor.float if conversion == AS_FLOATS else conversion  # the common case, with no Python in it
+    return _as_floats if conversion == AS_FLOATS else conversion
+
+
+# Export on torch 2.11 cannot trace `Tensor.float` or `Tensor.long` that is held as an attribute.
+def _as_floats(x: Tensor) -> Tensor:
+    return x.float()
+
+
+def _as_longs(x: Tensor) -> Tensor:
+    return x.long()
 
 
 def _training_space(leaf: Leaf, encode: Callable[[Tensor], Tensor]) -> Leaf:
