@@ -131,6 +131,10 @@ class Controller(Module, ABC):
         """What `act` decides when no row needs a plan, without the cost of planning."""
         raise NotImplementedError
 
+    def whole_plan(self, carry: Tree) -> Tensor:
+        """Every action of the latest plan, [rows, steps, size], for `Policy.plan`."""
+        raise SettingError("This policy chooses one action at a time, and so has no plan. Use act().")
+
     def with_options(self, search: Any = None, execute: int | None = None, reward: Any = None) -> "Controller":
         """A controller on the same weights that decides differently, for `Policy.with_options`."""
         raise SettingError("search, execute and reward apply only to a flow policy. Leave them out.")

@@ -48,7 +48,7 @@ def test_an_offline_update_is_one_launch(cuda, build):
     run = build(small_fmq(), device=cuda)
     run.pretrain()
     with torch.profiler.profile() as profile:
-        run.engine.learner.prepared[run.agent.offline_update][1]()
+        run.engine.updater.prepared[run.agent.offline_update][1]()
     names = [event.name for event in profile.events()]
     assert names.count("cudaGraphLaunch") == 1 and "aten::addmm" not in names
 

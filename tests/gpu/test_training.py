@@ -155,7 +155,7 @@ def test_a_resumed_run_equals_the_unbroken_one(device, algorithm, tmp_path):
 def test_loading_a_state_reaches_the_captured_update(device):
     run = trainer(savable_cartpole, small_dqn(), device=device, capture=graphs_for(device))
     run.train(100)
-    update, saved = run.engine.learner.prepared[run.agent.update][1], snapshot(run.agent)
+    update, saved = run.engine.updater.prepared[run.agent.update][1], snapshot(run.agent)
     update()
     expected = snapshot(run.agent)
     update()

@@ -114,7 +114,7 @@ class _StepsInParts:
         with self._timing("storing"):
             collector.store(decision, outcome)
         with self._timing("update"):
-            self.engine.learner.learn(Clock(steps, steps + env.num_envs, total))
+            self.engine.updater.learn(Clock(steps, steps + env.num_envs, total))
         return steps + env.num_envs
 
     @contextmanager

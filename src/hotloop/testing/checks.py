@@ -45,7 +45,7 @@ class Trial(NamedTuple):
         return Trainer(self.env, self.algorithm, dataset=self.dataset, **options)
 
     def run(self, trainer: Trainer, steps: int | None = None) -> Trainer:
-        if self.dataset is not None and trainer.engine.learner.abilities.pretrains:
+        if self.dataset is not None and trainer.engine.updater.abilities.pretrains:
             trainer.pretrain()
         trainer.train(steps)
         return trainer

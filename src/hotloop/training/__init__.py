@@ -1,4 +1,4 @@
-"""The host side of training: the trainer, its loop, the collector and the learner."""
+"""The host side of training: the trainer, its loop, the collector and the updater."""
 
 from hotloop.training.trainer import Trainer
 

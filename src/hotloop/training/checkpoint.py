@@ -27,7 +27,7 @@ def engine_state(engine: Engine, env_is_open: bool) -> tuple[dict[str, Any], dic
             if engine.episodes_are_whole and not engine.collector.border.tainted.any():
                 env_state = engine.collector.env.state_dict()
     values = {
-        "totals": engine.learner.drain_meters(),
+        "totals": engine.updater.drain_meters(),
         "dataset": engine.shard_size,
         "env": pack(env_state, env_tensors),
         "env_statistics": pack(engine.statistics.state_dict(), env_tensors),
@@ -46,7 +46,7 @@ def restore_engine(engine: Engine, saved: SavedRun) -> None:
     """Give a new engine the saved state, but for the parts that the user's changes replace."""
     own_values, steps = saved.state["ranks"][engine.ranks.index], saved.state["online"]["done"] // engine.ranks.count
     resized = _restore_tensors(engine, saved)
-    engine.learner.updates, engine.learner.totals = saved.state["updates"], own_values["totals"]
+    engine.updater.updates, engine.updater.totals = saved.state["updates"], own_values["totals"]
     (engine.clock_lag,) = saved.archive.counts([own_values["clock_lag"]])
     if engine.env is None or not saved.had_env:
         return

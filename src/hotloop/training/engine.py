@@ -1,4 +1,4 @@
-"""One rank's environments, collector and learner, and the order in which they take turns."""
+"""One rank's environments, collector and updater, and the order in which they take turns."""
 
 import functools
 import os
@@ -28,10 +28,10 @@ from hotloop.system.ranks import Ranks
 from hotloop.system.seeds import NetworkRng, derive_seed
 from hotloop.training.collector import Collector
 from hotloop.training.env_identity import describe_env
-from hotloop.training.learner import Learner
 from hotloop.training.meters import Totals, add_totals
 from hotloop.training.mode import Mode
 from hotloop.training.shards import SavedShard, shard_of
+from hotloop.training.updater import Updater
 
 _LONGEST_LOOK_AHEAD = 200_000  # batches of steps
 
@@ -95,8 +95,8 @@ class Engine:
             shard = None if dataset is None else shard_of(dataset, self.task, ranks)
             self.shard_size = shard and (len(shard.live), int(shard.live.sum()))
             run = Run(device, self.num_envs, self.seed, shard, ranks, self.goals)
-            self.learner = Learner(algorithm, self.task.spec(), run, derive_seed(seed, "weights"), mode)
-            self.agent, self.collector = self.learner.agent, None
+            self.updater = Updater(algorithm, self.task.spec(), run, derive_seed(seed, "weights"), mode)
+            self.agent, self.collector = self.updater.agent, None
             if self.env is not None and start is not None:
                 self.collector = Collector(self.env, self.agent, self.task, start, derive_seed(self.seed, "act"), mode)
             on_failure.pop_all()
@@ -135,7 +135,7 @@ class Engine:
         # The first step must be stored before anything is sampled.
         learns_meanwhile = self.overlaps and agents_steps > 0 and not whole_round
         if learns_meanwhile:
-            collector.step(meanwhile=functools.partial(self.learner.learn, clock))
+            collector.step(meanwhile=functools.partial(self.updater.learn, clock))
         elif collector.env.capturable:
             with interrupts.held:
                 collector.take_steps(round_steps if whole_round else 1)
@@ -143,14 +143,14 @@ class Engine:
             collector.step()
         self.stored_steps, self.mid_step = now, False
         if not learns_meanwhile:
-            self.learner.learn(clock)
+            self.updater.learn(clock)
         if collector.border.has_seen_faults:
             with (collector.deferring or nullcontext)():
                 self._check_border()
         return now
 
     def pretrain(self, updates: int, end: int, total: int) -> int:
-        self.learner.pretrain(Clock(updates, updates + 1, total))
+        self.updater.pretrain(Clock(updates, updates + 1, total))
         return updates + 1
 
     def clock(self, steps: int, total: int) -> Clock:
@@ -191,14 +191,14 @@ class Engine:
 
     def means(self, with_episodes: bool) -> dict[str, float]:
         """Of every metric since the last call, over all ranks."""
-        own, combined = self.learner.drain_meters(), Totals()
+        own, combined = self.updater.drain_meters(), Totals()
         if self.collector is not None and with_episodes:
             own = self.collector.tally.drain(self.collector.env.reports_success) | own
             self._unjudged_episodes += int(own["episode_return"][1])
             border = self.collector.border
             border.count()
             own["dropped_steps"], border.dropped = [border.dropped, 0], 0
-        self.learner.totals = Totals()
+        self.updater.totals = Totals()
         for totals in self.ranks.gather(own):
             add_totals(combined, totals)
         episodes = {"episodes": combined["episode_return"][1]} if with_episodes else {}

@@ -117,7 +117,7 @@ class Trainer:
             resumes=self._saved is not None,
         )
         self.agent, self.env, self._loop = self.engine.agent, self.engine.env, Loop(self.engine)
-        filled_in = self.engine.learner.algorithm
+        filled_in = self.engine.updater.algorithm
         self.algorithm = filled_in if self.engine.num_envs > check.FEW_ENVS else algorithm
         self.policy = Policy(self.agent.controller, filled_in, self.engine.task, self.device, capture)
         self._origin = describe_origin(env, self.engine.env_description, dataset)
@@ -143,7 +143,7 @@ class Trainer:
     @property
     def updates(self) -> int:
         """Gradient updates so far, those of pretraining included."""
-        return self.engine.learner.updates
+        return self.engine.updater.updates
 
     @property
     def pretrained(self) -> int:
@@ -161,7 +161,7 @@ class Trainer:
         """Run `updates` more updates on the dataset, or up to `pretrain_updates`. Returns the last row of the log."""
         if self.engine.shard_size is None:
             raise SettingError("There is nothing to pretrain on. Give the trainer dataset=hl.load_dataset(path).")
-        if not self.engine.learner.abilities.pretrains:
+        if not self.engine.updater.abilities.pretrains:
             raise SettingError(f"{self._name} does not pretrain: it draws on the dataset as it trains. Call train().")
         if self.steps and (updates or self.pretrained < (self.pretrain_updates or 0)):
             raise SettingError("Pretraining comes before the first environment step. Build a new trainer for it.")
@@ -174,7 +174,7 @@ class Trainer:
         """
         if self.env is None:
             raise SettingError("This trainer has only a dataset. Use pretrain(), or give it an environment.")
-        if not self.engine.learner.abilities.learns_online:
+        if not self.engine.updater.abilities.learns_online:
             raise SettingError(f"Without rewards or critics, {self._name} only imitates. Call pretrain() instead.")
         if self._closed:
             raise EnvError("This trainer is closed. Save it, and go on with Trainer.load.")
@@ -211,7 +211,7 @@ class Trainer:
             own, groups = engine_state(self.engine, env_is_open=not self._closed)
             state = {
                 "options": self._options(),
-                "defaults": self.engine.learner.defaults,
+                "defaults": self.engine.updater.defaults,
                 "offline": self._offline.counters(),
                 "online": self._online.counters(),
                 "open_horizons": [self._offline.open_horizon, self._online.open_horizon],
@@ -442,7 +442,7 @@ class Trainer:
             self._folder = RunFolder(path, self._as_given["tensorboard"])
             warn(f"This is another task than the run's, so {folder.path} stays as it is. The run goes on in {path}.")
         restore_engine(self.engine, saved)
-        self.engine.learner.defaults |= saved.defaults
+        self.engine.updater.defaults |= saved.defaults
 
 
 def _require_parts(env: EnvLike | None, algorithm: Algorithm, dataset: object) -> None:

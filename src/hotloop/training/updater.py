@@ -1,4 +1,4 @@
-"""The learner builds the agent, and runs the work that is due: each kind as one graph."""
+"""The updater builds the agent, and runs the work that is due: each kind as one graph."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from hotloop.training.mode import Mode
 from hotloop.training.torch_optimizers import save_torch_optimizers_with, warn_of_unsaved_optimizers
 
 
-class Learner:
+class Updater:
     """`weights_seed` is the same on every rank, and `run.seed` is not."""
 
     def __init__(self, algorithm: Algorithm, spec: Spec, run: Run, weights_seed: int, mode: Mode) -> None:
