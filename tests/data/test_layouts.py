@@ -214,9 +214,7 @@ def test_what_imitation_writes(tmp_path):
     assert_holds_the_trajectories(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("mark", "kind"), [("meta/info.json", "LeRobot"), (".zgroup", "zarr"), ("a-train.tfrecord-00000-of-00001", "RLDS")]
-)
+@pytest.mark.parametrize(("mark", "kind"), [("meta/info.json", "LeRobot"), ("a-train.tfrecord-00000-of-00001", "RLDS")])
 def test_formats_without_a_reader_are_named(tmp_path, mark, kind):
     (file := tmp_path / "set" / mark).parent.mkdir(parents=True)
     file.write_text("{}")
@@ -230,8 +228,6 @@ def test_formats_without_a_reader_are_named(tmp_path, mark, kind):
     ("name", "kind"),
     [
         ("lerobot/g1_first_5", "LeRobot"),
-        ("diffusion_policy/pusht_first_3.zarr", "zarr"),
-        ("diffusion_policy/pusht_states.zarr.zip", "zarr"),
     ],
 )
 def test_published_files_without_a_reader_are_named(name, kind):

@@ -39,6 +39,12 @@ def parsing(what: str) -> Iterator[None]:
         raise DatasetError(f"{what} cannot be read ({type(error).__name__}: {error}). {DAMAGED}") from None
 
 
+def require_downloaded(what: str, start: bytes) -> None:
+    """`start` is how the file begins."""
+    if start.startswith(b"version https://git-lfs"):
+        raise DatasetError(f"{what} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+
+
 def expanded(path: str | os.PathLike[str]) -> Path:
     """The path with `~` as the home folder."""
     try:

@@ -1,7 +1,7 @@
 """Recognising a dataset by its content, and handing it to the right reader."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, get_args
@@ -10,18 +10,20 @@ import numpy as np
 from gymnasium.spaces import Dict
 
 from hotloop.data.arrow import is_parquet
-from hotloop.data.checks import blaming, expanded, listing, parsing
+from hotloop.data.checks import blaming, expanded, listing, parsing, require_downloaded
 from hotloop.data.dataset import OfflineDataset
 from hotloop.data.fit import clipped
-from hotloop.data.formats import d3rlpy, d4rl, imitation, minari, ogbench, robomimic, stable_baselines
+from hotloop.data.formats import d3rlpy, d4rl, diffusion_policy, imitation, minari, ogbench, robomimic, stable_baselines
 from hotloop.data.formats.unread import refuse_known_format
 from hotloop.data.hdf5 import Hdf5Source
+from hotloop.data.keys import KeyChoice, ObsKeys
 from hotloop.data.request import Contents, EpisodeEnds, Request
 from hotloop.data.sources import Budget, MemorySource, NpzSource, Source
 from hotloop.data.target import opened
+from hotloop.data.zarr import ZarrSource, is_zarr
 from hotloop.envs import EnvLike
 from hotloop.errors import DatasetError, SettingError, warn
-from hotloop.settings import given, require_count, require_flag, require_keys
+from hotloop.settings import given, require_count, require_flag
 
 # The order matters: d3rlpy's and OGBench's files have D4RL's keys too.
 _READERS = (minari, robomimic, d3rlpy, stable_baselines, imitation, ogbench, d4rl)
@@ -34,7 +36,7 @@ def load_dataset(
     path: str | os.PathLike[str] | Mapping[str, Any],
     env: EnvLike | None = None,
     *,
-    obs_keys: Sequence[str] | None = None,
+    obs_keys: ObsKeys | None = None,
     subset: str | None = None,
     time_limit: int | None = None,
     episode_ends: EpisodeEnds = "auto",
@@ -47,19 +49,20 @@ def load_dataset(
 
     `env` is checked against the data, and supplies what the file lacks: spaces, the time limit, and OGBench's
     rewards. `obs_keys` picks parts of a Dict observation; vectors are joined in that order, unless `env` has a
-    Dict too. `subset` names one of robomimic's masks. `time_limit`, `episode_ends` and `split_at_terminals`
+    Dict too. A dict renames them, as in `{"pixels": "img", "agent_pos": "state[:2]"}`.
+    `subset` names one of robomimic's masks. `time_limit`, `episode_ends` and `split_at_terminals`
     settle what a file leaves open about its episodes' ends; a warning says when they would matter.
     `shifted` says whether observations (LIBERO's) or rewards (d3rlpy's before 1.1) are a row off their actions.
     `max_bytes` replaces the limit on the unpacked size.
     """
-    require_keys(**given(obs_keys=obs_keys))
+    keys = None if obs_keys is None else KeyChoice.of(obs_keys)
     require_count(1, **given(time_limit=time_limit, max_bytes=max_bytes))
     require_flag(clip_actions=clip_actions, **given(split_at_terminals=split_at_terminals, shifted=shifted))
     if episode_ends not in get_args(EpisodeEnds):
         raise SettingError(f"episode_ends must be one of {get_args(EpisodeEnds)}, not {episode_ends!r}.")
     if not isinstance(path, str | os.PathLike | Mapping):
         raise DatasetError(f"Expected a path or a dict of arrays, not a {type(path).__name__}. {_OTHERWISE}")
-    name, keys = "The arrays" if isinstance(path, Mapping) else str(path), tuple(obs_keys) if obs_keys else None
+    name = "The arrays" if isinstance(path, Mapping) else str(path)
     with opened(env) as target, blaming(name):
         request = Request(target, keys, time_limit, episode_ends, split_at_terminals, shifted, subset, max_bytes)
         contents = _read(path, request)
@@ -88,6 +91,9 @@ def _read(given_path: str | os.PathLike[str] | Mapping[str, Any], request: Reque
     with parsing("The path"):
         path = expanded(given_path)
         path = minari.main_file(path) or path
+        is_zarr_store = path.exists() and is_zarr(path)
+    if is_zarr_store:
+        return diffusion_policy.read(ZarrSource(path, request.max_bytes), request)
     if path.name == minari.METADATA and path.is_file():
         return minari.read_folder(path.parent, request)
     if path.is_dir():
@@ -124,8 +130,7 @@ def _open(path: Path, budget: Budget) -> Source:
         return NpzSource(path, budget)
     if any(start.startswith(_HDF5_SIGNATURE, offset) for offset in (0, 512, 1024, 2048)):
         return Hdf5Source(path, budget)
-    if start.startswith(b"version https://git-lfs"):
-        raise DatasetError("This is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    require_downloaded("This", start)
     found = "is a pickle, which is never read" if start.startswith(b"\x80") else f"begins with {start[:16]!r}"
     raise DatasetError(f"This is neither HDF5 nor npz: it {found if start else 'is empty'}. {_OTHERWISE}")
 
@@ -140,7 +145,10 @@ def _recognised(source: Source, request: Request) -> Contents:
 def _completed(contents: Contents, request: Request) -> Contents:
     """The chosen observation keys joined, and what the file does not say taken from the environment."""
     target, obs, space = request.target, contents.slots.obs, contents.observation_space
-    if request.obs_keys and not isinstance(target.observation_space, Dict):
+    keys, env_has_keys = request.obs_keys, isinstance(target.observation_space, Dict)
+    if keys and not keys.is_plain(obs):
+        obs, space = keys.arranged(obs), None
+    if keys and not env_has_keys and not (keys.is_renaming and target.observation_space is None):
         parts = list(obs.values())
         if all(isinstance(part, np.ndarray) and part.ndim <= 2 for part in parts):
             obs, space = np.column_stack(parts), None

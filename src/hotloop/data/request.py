@@ -1,13 +1,13 @@
 """What a reader is told, what it answers, and the rules that several formats share."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Dict
 
-from hotloop.data.checks import listing
+from hotloop.data.keys import KeyChoice, require_present
 from hotloop.data.slots import Slots
 from hotloop.data.target import Target
 from hotloop.errors import DatasetError
@@ -29,7 +29,7 @@ class Request:
     """The options of `load_dataset`. A reader adds to `assumptions` whatever it had to guess."""
 
     target: Target
-    obs_keys: tuple[str, ...] | None
+    obs_keys: KeyChoice | None
     time_limit: int | None
     episode_ends: EpisodeEnds
     split_at_terminals: bool | None
@@ -41,13 +41,12 @@ class Request:
     def chosen(self, obs: Tree) -> Tree:
         """The wanted keys of an observation, or of the names of its arrays, so that the rest is never read."""
         space = self.target.observation_space
-        keys = self.obs_keys or (tuple(space.keys()) if isinstance(space, Dict) and isinstance(obs, dict) else None)
-        if keys is None:
+        if self.obs_keys is None and not (isinstance(space, Dict) and isinstance(obs, dict)):
             return obs
         if not isinstance(obs, dict):
             raise DatasetError("Its observations have no keys to choose from. Leave obs_keys out.")
-        if missing := [key for key in keys if key not in obs]:
-            raise DatasetError(f"Its observations lack the keys {missing}. Choose obs_keys from {listing(obs, 50)}.")
+        keys = self.obs_keys.stored_keys(obs) if self.obs_keys else tuple(cast(Dict, space).keys())
+        require_present(keys, obs)
         return {key: obs[key] for key in keys}
 
     def terminated_by_length(self, lengths: np.ndarray) -> np.ndarray:

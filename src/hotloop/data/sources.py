@@ -35,9 +35,12 @@ class Budget:
 
     def spend(self, size: int, largest: str) -> None:
         self.spent += size
-        if self.spent > self.limit:
+        self.require_room(self.spent, largest)
+
+    def require_room(self, size: int, largest: str) -> None:
+        if size > self.limit:
             raise DatasetError(
-                f"It declares {self.spent:,} bytes of arrays, such as '{largest}', and the limit is "
+                f"It declares {size:,} bytes of arrays, such as '{largest}', and the limit is "
                 f"{self.limit:,} ({self.reason}). {self.remedy}."
             )
 

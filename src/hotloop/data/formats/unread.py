@@ -7,7 +7,6 @@ from hotloop.errors import DatasetError
 
 _MARKS = {
     "a LeRobot dataset": ("meta/info.json", "meta_data/info.json"),
-    "a zarr store": (".zgroup", ".zarray", "zarr.json", "*/.zgroup", "*/zarr.json"),
     "an RLDS or TensorFlow dataset": ("*.tfrecord*",),
 }
 
