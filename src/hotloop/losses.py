@@ -14,6 +14,8 @@ from hotloop.errors import FieldError
 
 __all__ = [
     "clipped_surrogate",
+    "conservative_penalty",
+    "expectile_loss",
     "generalized_advantages",
     "project_distribution",
     "quantile_loss",
@@ -69,6 +71,35 @@ def quantile_loss(predicted: Tensor, target: Tensor, huber_delta: float = 1.0) -
     errors = target[:, None, :] - predicted[:, :, None]
     slopes = torch.where(errors < 0, 1 - levels, levels)
     return (slopes * _penalty(errors, huber_delta)).mean((1, 2)) * (count / huber_delta)
+
+
+def expectile_loss(predicted: Tensor, target: Tensor, expectile: float) -> Tensor:
+    """Each row's squared error, weighted so that it is least at that expectile (Kostrikov et al., 2022, equation 5).
+
+    Args:
+        predicted: [rows].
+        target: [rows].
+        expectile: The weight where the target is above the prediction. Below it, the weight is `1 - expectile`.
+    """
+    _require_shapes("expectile_loss", 1, predicted=predicted, target=target)
+    errors = target - predicted
+    return torch.where(errors < 0, 1 - expectile, expectile) * errors.square()
+
+
+def conservative_penalty(q: Tensor, action: Tensor, legal: Tensor | None = None) -> Tensor:
+    """CQL's penalty for each row: `logsumexp(q) - q[action]` (Kumar et al., 2020, equation 4).
+
+    Args:
+        q: [rows, actions].
+        action: int64 [rows]: the one that was taken.
+        legal: bool [rows, actions]. The others stay out of the logsumexp, unless they were taken.
+    """
+    _require_shapes("conservative_penalty", 2, q=q, **({} if legal is None else {"legal": legal}))
+    if action.shape != q.shape[:1]:
+        raise _misshapen("conservative_penalty", "action", action, f"[{q.shape[0]}]")
+    taken = action[:, None]
+    counted = q if legal is None else torch.where(legal.scatter(1, taken, True), q, -math.inf)
+    return counted.logsumexp(1) - q.gather(1, taken).squeeze(1)
 
 
 def project_distribution(values: Tensor, masses: Tensor, low: float, high: float) -> Tensor:

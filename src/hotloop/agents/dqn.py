@@ -1,4 +1,7 @@
-"""Deep Q-learning (Mnih et al., 2015): double, dueling, n-step, prioritized and distributional, each switchable."""
+"""Deep Q-learning (Mnih et al., 2015): double, dueling, n-step, prioritized and distributional, each switchable.
+
+On a dataset alone it adds the penalty of conservative Q-learning (Kumar et al., 2020).
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +31,7 @@ from hotloop.contract import (
 )
 from hotloop.errors import warn
 from hotloop.graphs.cuda import concurrently
-from hotloop.losses import quantile_loss, td_loss, td_target
+from hotloop.losses import conservative_penalty, quantile_loss, td_loss, td_target
 from hotloop.module import Module
 from hotloop.nets.distributions import only_legal
 from hotloop.nets.encoders import Encoder, EncoderFactory, has_image
@@ -116,6 +119,10 @@ class DQN(Settings):
     """Observations that the network sees at once: 1, or 4 for a lone greyscale image."""
     dataset_share: Fraction = 0.5
     """The share of each batch that comes from the dataset, if there is one."""
+    cql_weight: NonNegative = 1.0
+    """The weight of CQL's penalty in pretraining, which keeps the policy near the dataset's. 0 is plain Q-learning."""
+    online_cql_weight: NonNegative = 0.0
+    """The same once the agent takes steps of its own."""
     hindsight: bool | Hindsight = False
     """Relabel goals when sampling. The observations need the keys achieved_goal and desired_goal."""
     encoder: EncoderFactory | None = None
@@ -123,11 +130,12 @@ class DQN(Settings):
     head: HeadFactory | None = None
     """A function from the numbers of features and outputs to a module, in the place of the MLP after the encoder."""
 
+    pretrains_unasked: ClassVar = False
     learning_only: ClassVar = ("hindsight",)
     units_of_weights: ClassVar = ("reward_scale",)
 
     def abilities(self, has_rewards: bool) -> Abilities:
-        return Abilities(takes_dataset=True, relabels_goals=bool(self.hindsight))
+        return Abilities(takes_dataset=True, pretrains=True, relabels_goals=bool(self.hindsight))
 
     def resolved(self, spec: Spec) -> Any:
         space = spec.observation_space
@@ -254,7 +262,7 @@ class DQNController(Controller):
 
 
 class DQNAgent(Agent):
-    """A subclass may replace `loss`, `draw`, `shape_reward`, `add_networks` or `make_optimizer`."""
+    """A subclass may replace `loss`, `draw`, `draw_offline`, `shape_reward`, `add_networks` or `make_optimizer`."""
 
     controller: DQNController
     off_policy = True
@@ -291,20 +299,38 @@ class DQNAgent(Agent):
                 self.replay.current_beta.fill_(linear(s.beta_start, 1, clock.total, clock.steps))
 
     def due(self, clock: Clock) -> Iterator[Work]:
-        s = self.settings
-        for number in updates_due(clock, s.learning_starts, s.updates_per_step):
-            yield from self.survey.before_update(number)
-            yield from self.replay.before_update(s.batch_size)
-            yield self.update
-            if (number + 1) % s.target_interval == 0:
-                yield self.sync_target
+        for number in updates_due(clock, self.settings.learning_starts, self.settings.updates_per_step):
+            yield from self._work_of_update(number, offline=False)
+
+    def anneal_offline(self, clock: Clock) -> None:
+        lr = self.optimizer.first_lr
+        self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if self.settings.lr_decay else lr)
+
+    def due_offline(self, clock: Clock) -> Iterator[Work]:
+        return self._work_of_update(clock.previous, offline=True)
+
+    def _work_of_update(self, number: int, offline: bool) -> Iterator[Work]:
+        yield from self.survey.before_update(number)
+        yield from self.replay.before_update(self.settings.batch_size, offline=offline)
+        yield self.update_offline if offline else self.update
+        if (number + 1) % self.settings.target_interval == 0:
+            yield self.sync_target
 
     def update(self) -> Metrics:
-        network, batch = self.controller.network, self.draw()
-        predicted, target = concurrently(
-            self.device, lambda: _of_action(network(batch.obs), batch.action), lambda: self.q_target(batch).detach()
-        )
+        return self._learn(self.draw(), self.settings.online_cql_weight)
+
+    def update_offline(self) -> Metrics:
+        return self._learn(self.draw_offline(), self.settings.cql_weight)
+
+    def _learn(self, batch: Transitions, cql_weight: float) -> Metrics:
+        network, penalties = self.controller.network, {}
+        every_q, target = concurrently(self.device, lambda: network(batch.obs), lambda: self.q_target(batch).detach())
+        predicted = _of_action(every_q, batch.action)
         losses = checked_result(self.loss(predicted, target), batch.weights.shape, "loss")
+        if cql_weight:
+            legal = self.replay.legal_actions(batch.indices)
+            penalty = conservative_penalty(network.expected(every_q), batch.action, legal)
+            losses, penalties = losses + cql_weight * penalty, {"cql_penalty": penalty.detach().mean()}
         loss = losses.dot(batch.weights) / len(predicted)
 
         def update_priorities() -> Metrics:
@@ -313,10 +339,13 @@ class DQNAgent(Agent):
             return {"q_mean": q.mean(), "q_largest": q.abs().max()}
 
         grad_norm, statistics = concurrently(self.device, lambda: self.optimizer.minimize(loss), update_priorities)
-        return {"loss": loss.detach(), "grad_norm": grad_norm, **statistics}
+        return {"loss": loss.detach(), "grad_norm": grad_norm, **statistics, **penalties}
 
     def draw(self) -> Transitions:
         return self.replay.draw(self.settings.batch_size)
+
+    def draw_offline(self) -> Transitions:
+        return self.replay.draw_offline(self.settings.batch_size)
 
     @torch.no_grad()
     def q_target(self, batch: Transitions) -> Tensor:

@@ -47,16 +47,16 @@ def transition_replay(settings: Any, spec: Spec, run: Run) -> TransitionReplay:
     name = type(settings).__name__
     if not spec.has_rewards:
         raise DatasetError(f"{name} learns from rewards, and this dataset has none. {ways_with_a_dataset(spec)}")
-    if not run.num_envs:
+    if not run.num_envs and not settings.abilities(spec.has_rewards).pretrains:
         raise SettingError(
             f"{name} learns from a dataset only beside its own steps. Give it an environment too. "
             + ways_with_a_dataset(spec)
         )
     return TransitionReplay(
-        settings.capacity,
+        settings.capacity if run.num_envs else 1,  # a run that is given an environment later gets its room then
         spec.observation_space,
         spec.action_space,
-        num_envs=run.num_envs,
+        num_envs=run.num_envs or 1,
         n_step=settings.n_step,
         gamma=settings.gamma,
         frame_stack=settings.frame_stack,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hotloop.contract import GoalTask, Offline, Step, Work, on_host
+from hotloop.errors import SettingError
 from hotloop.kernels.layout import MAX_AGE, SumTree, tree_bytes
 from hotloop.replay.budget import fit_capacity
 from hotloop.replay.checked import CheckedReplay
@@ -199,15 +200,32 @@ class TransitionReplay(CheckedReplay):
         """`sample` without its checks, for an update that writes priorities back before the next `add`."""
         return self._draw(batch_size) if self._drawn_ahead is None else self._drawn_ahead
 
-    def before_update(self, batch_size: int) -> Iterator[Work]:
+    def draw_offline(self, batch_size: int) -> Transitions:
+        """`draw` from the dataset alone, for pretraining."""
+        return self._draw_offline(batch_size) if self._drawn_ahead is None else self._drawn_ahead
+
+    def legal_actions(self, indices: Tensor) -> Tensor | None:
+        """Which actions were legal in the rows of the latest `draw`, bool [rows, actions]. None without masks.
+
+        A mask arrives with the step that leads to it. So all count as legal in an episode's first step, and in the
+        dataset.
+        """
+        if not self.masked:
+            return None
+        slots = indices.clamp(min=0)
+        is_unknown = (indices < 0) | (self.online.lanes.ages[slots] == 0)
+        return self.online.take("next_legal", slots) | is_unknown[:, None]
+
+    def before_update(self, batch_size: int, *, offline: bool = False) -> Iterator[Work]:
         """What an agent's `due` yields before each update that draws. It is nothing, unless hindsight needs the host.
 
         A graph cannot call the host. So the batch is then drawn uncaptured, into tensors that the update reads.
+        `offline` is for an update that calls `draw_offline`.
         """
         if self.relabeller is not None and self.relabeller.on_host:
             if self._drawn_ahead is None:
                 self._drawn_ahead = self._blank_batch(batch_size)
-            yield self._draw_ahead
+            yield self._draw_offline_ahead if offline else self._draw_ahead
 
     def update_priorities(self, sample: Transitions | Any, td_errors: Any) -> None:
         """As `PrioritizedReplay.update_priorities`. Without `prioritized` it changes nothing."""
@@ -246,6 +264,11 @@ class TransitionReplay(CheckedReplay):
             return self._read(self.online, self.sampler.draw(batch_size))
         return self.mixture.read(batch_size, partial(self._read, self.dataset), partial(self._read, self.online))
 
+    def _draw_offline(self, batch_size: int) -> Transitions:
+        if self.mixture is None or self.dataset is None:
+            raise SettingError("There is no dataset to draw from. Give the replay dataset=run.dataset.")
+        return self._read(self.dataset, self.mixture.dataset.draw(batch_size))
+
     def _read(self, store: Store, draw: Draw) -> Transitions:
         indices, weights = draw
         if self.relabeller is None:
@@ -272,6 +295,11 @@ class TransitionReplay(CheckedReplay):
     def _draw_ahead(self) -> None:
         assert self._drawn_ahead is not None
         tree_copy(self._drawn_ahead, self._draw(len(self._drawn_ahead.reward)))
+
+    @on_host
+    def _draw_offline_ahead(self) -> None:
+        assert self._drawn_ahead is not None
+        tree_copy(self._drawn_ahead, self._draw_offline(len(self._drawn_ahead.reward)))
 
     def _blank_batch(self, rows: int) -> Transitions:
         stacks = (rows,) if self.frame_stack == 1 else (rows, self.frame_stack)
