@@ -147,6 +147,10 @@ def small_mpc(**settings):
     return hl.MPC(**base | {"capacity": 150, "learning_starts": 20, "updates_per_step": 0.25} | settings)
 
 
+def small_bc(**settings):
+    return hl.BC(**{"hidden": (16,), "batch_size": 16} | settings)
+
+
 def random_play(env="Pendulum-v1", episodes=2):
     space = hl.envs.make_env(env, device="cpu").action_space
     space.seed(0)

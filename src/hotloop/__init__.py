@@ -1,7 +1,7 @@
 """hotloop: GPU-first reinforcement learning on PyTorch."""
 
 from hotloop import envs, errors, flow, losses, nets, optim, planning, runtime, spaces, values
-from hotloop.agents import DQN, FMQ, MPC, PPO, SAC
+from hotloop.agents import BC, DQN, FMQ, MPC, PPO, SAC
 from hotloop.data import OfflineDataset, load_dataset
 from hotloop.envs.checking import check_env
 from hotloop.errors import HotloopError, HotloopWarning
@@ -15,6 +15,7 @@ from hotloop.training import Trainer
 __version__ = "0.1.0"
 
 __all__ = [
+    "BC",
     "DQN",
     "FMQ",
     "MPC",

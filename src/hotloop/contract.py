@@ -190,6 +190,18 @@ class Agent(Module, ABC):
     def anneal_offline(self, clock: Clock) -> None:
         """The same as `anneal`, before each update of pretraining."""
 
+    def validation_loss(self, store: Any, slots: Tensor, generator: torch.Generator) -> Tensor:
+        """The loss [rows] on held-out windows. Only an agent that defines it can be given `validation=`.
+
+        It runs uncaptured, in `eval()` mode and without gradients, and must change nothing.
+
+        Args:
+            store: A `FrozenStore` in training units. Read it with `store.window(slots, before=, after=)` and `take`.
+            slots: [rows]: the slot of each window's own step.
+            generator: For any noise. It gives the same numbers in each validation.
+        """
+        raise NotImplementedError
+
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
         """More figures for a row of the log. This runs on the host, and may read tensors."""
         return {}
@@ -246,6 +258,7 @@ class Settings(Checked):
     """The base of the built-in algorithms, which holds the optional members of any algorithm with their defaults."""
 
     default_num_envs: ClassVar[int] = 1
+    pretrains_unasked: ClassVar[bool] = True  # whether the command line pretrains before steps, if given no length
     learning_only: ClassVar[tuple[str, ...]] = ()  # settings that may hold code, but that a policy does not need
     only_at_start: ClassVar[tuple[str, ...]] = ()  # settings whose change could do nothing for a run that is resumed
     inputs_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that say what the weights read, and so cannot change

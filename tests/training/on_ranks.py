@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from toys import Counter, random_play, small_dqn, small_fmq, small_mpc, small_ppo, small_sac, trainer
+from toys import Counter, random_play, small_bc, small_dqn, small_fmq, small_mpc, small_ppo, small_sac, trainer
 
 import hotloop as hl
 from hotloop.errors import RankError
@@ -40,6 +40,17 @@ def train_save_and_resume(name, env, algorithm, dataset):
     resumed.train()
     report(name, run.agent.state_dict())
     report(f"{name}-resumed", resumed.agent.state_dict())
+
+
+def validate():
+    dataset, held_out = random_play(episodes=3).split(0.7)
+    options = {"pretrain_updates": 8, "log_every": 2, "run_dir": FOLDER / "bc"}
+    run = trainer(None, small_bc(), dataset=dataset, validation=held_out, **options)
+    run.pretrain(4)
+    run.save(FOLDER / "bc-checkpoint")
+    run = hl.Trainer.load(FOLDER / "bc-checkpoint")
+    run.pretrain()
+    report("bc", run.agent.controller.state_dict())
 
 
 def one_gradient():
@@ -117,6 +128,7 @@ def lose_a_rank():
 torch.set_num_threads(1)
 for name, case in CASES.items():
     train_save_and_resume(name, *case)
+validate()
 one_gradient()
 late_optimisers()
 sums()

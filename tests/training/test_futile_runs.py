@@ -113,10 +113,11 @@ def test_a_python_float_that_is_scheduled_in_a_recorded_loss_is_named(mode, monk
 
 def test_the_advice_for_a_discrete_dataset_works():
     dataset = random_play("CartPole-v1")
-    for env, algorithm in ((None, small_dqn()), (None, small_fmq()), ("CartPole-v1", small_ppo())):
-        with pytest.raises((SettingError, SpaceError), match=r"DQN .* beside an environment, and MPC from one alone"):
+    for env, algorithm in ((None, small_fmq()), ("CartPole-v1", small_ppo())):
+        with pytest.raises((SettingError, SpaceError), match="DQN, MPC and BC learn from a dataset of these actions"):
             trainer(env, algorithm, dataset=dataset)
-    assert trainer(None, small_mpc(), dataset=dataset).pretrain(2)["updates"] == 2
+    for algorithm in (small_dqn(), small_mpc(), hl.BC()):
+        assert trainer(None, algorithm, dataset=dataset).pretrain(2)["updates"] == 2
     assert trainer("CartPole-v1", small_dqn(), dataset=dataset).train(30)["updates"]
 
 

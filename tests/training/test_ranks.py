@@ -52,6 +52,12 @@ def test_ranks_keep_the_same_policy_on_their_own_data_and_resume_exactly(folder,
     assert hl.load_metrics(folder / name)["steps"].tolist()[-5:] == [64, 128, 136, 192, 256]
 
 
+def test_the_first_rank_validates_for_all(folder):
+    assert_same(load_file(folder / "bc-0"), load_file(folder / "bc-1"))
+    losses = hl.load_metrics(folder / "bc")["validation_loss"].tolist()
+    assert len(set(losses)) == 4 and hl.load_policy(folder / "bc" / "best")
+
+
 def test_sums_are_right(folder):
     for rank in (0, 1):
         totals = load_file(folder / f"sums-{rank}")

@@ -23,21 +23,14 @@ def require_actions(spec: Spec, agent: str, *kinds: type) -> None:
 
 def ways_with_a_dataset(spec: Spec) -> str:
     """A sentence that names only the agents that take a dataset of this kind."""
-    actions, can_plan = spec.action_space, not has_image(spec.observation_space)
-    if isinstance(actions, Box):
-        if not spec.has_rewards:
-            return "FMQ imitates a dataset that has no rewards."
-        alone = "FMQ and MPC learn" if can_plan else "FMQ learns"
-        return f"{alone} from a dataset of these actions alone, and SAC from one beside an environment."
-    if not isinstance(actions, Discrete):
-        return "No built-in agent learns such actions from a dataset: draw its batches with dataset.sample yourself."
-    ways = "DQN learns from a dataset of these actions beside an environment" + ", and MPC from one alone" * can_plan
-    if spec.has_rewards:
-        return f"{ways}."
-    return (
-        "No built-in agent imitates Discrete actions: fit a classifier to batches from dataset.sample, "
-        f"or add rewards. With rewards, {ways}."
-    )
+    is_box = isinstance(spec.action_space, Box)
+    if not spec.has_rewards:
+        return f"{'FMQ and BC imitate' if is_box else 'BC imitates'} a dataset that has no rewards."
+    if not isinstance(spec.action_space, Box | Discrete):
+        return "BC imitates a dataset of these actions."
+    alone = ("FMQ" if is_box else "DQN") + ", MPC" * (not has_image(spec.observation_space))
+    beside = ", and SAC from one beside an environment" * is_box
+    return f"{alone} and BC learn from a dataset of these actions alone{beside}."
 
 
 def warn_of_futile_settings(settings: Any, run: Run) -> None:

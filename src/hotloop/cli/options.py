@@ -10,7 +10,7 @@ from tyro.conf import Positional
 from hotloop.data.request import EpisodeEnds
 from hotloop.errors import SettingError
 from hotloop.nets.precision import Precision
-from hotloop.settings import Count, Range, WholeNumber, declarations, require_valid
+from hotloop.settings import Count, Fraction, Range, WholeNumber, declarations, require_valid
 from hotloop.spaces import ImageLayout
 
 STEPS, STEPS_PER_ENV, PRETRAIN_UPDATES = 100_000, 1_000, 10_000
@@ -39,6 +39,7 @@ class Reading:
 
 
 READING = tuple(field.name for field in fields(Reading))
+VALIDATION = ("validation", "validation_share", "validation_subset")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,13 @@ class Options(Reading):
     dataset: str | None = None
     """A file, a Minari folder or a local Minari id to learn from first."""
     pretrain_updates: WholeNumber | None = None
-    """Updates on the dataset before the first step: 10000, for an algorithm that pretrains."""
+    """Updates on the dataset before the first step: 10000 if the algorithm pretrains, but 0 before DQN's steps."""
+    validation: str | None = None
+    """A second dataset. Its loss is logged while pretraining, and chooses the best policy without --eval-every."""
+    validation_share: Fraction | None = None
+    """Hold this share of the dataset's episodes out for that instead."""
+    validation_subset: str | None = None
+    """Or take one of a robomimic file's masks, such as valid: of --validation, or else of --dataset."""
     start_from: Path | None = None
     """A saved policy, checkpoint or run whose weights this new run begins with."""
     seed: WholeNumber = 0
@@ -99,6 +106,10 @@ class Options(Reading):
             require_valid(name, getattr(self, name), hint)
         if self.seeds is not None and (len(set(self.seeds)) < max(2, len(self.seeds)) or min(self.seeds) < 0):
             raise SettingError(f"seeds must list two or more different seeds, as in --seeds 0 1 2, not {self.seeds}.")
+        if self.validation_share is not None and (self.validation or self.validation_subset):
+            raise SettingError("--validation-share and another source of validation episodes are given. Leave one out.")
+        if self.validation_subset and not self.validation and self.subset in (None, self.validation_subset):
+            raise SettingError("The run would also learn from --validation-subset. Give another mask as --subset.")
         if self.resume and self.run_dir is None:
             raise SettingError("--resume needs the run's folder. Give it as --run-dir FOLDER.")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hotloop.cli.config import ALGORITHMS, Config, merged
-from hotloop.cli.options import PRETRAIN_UPDATES, READING, STEPS, STEPS_PER_ENV, Options, Reading, flag
+from hotloop.cli.options import PRETRAIN_UPDATES, READING, STEPS, STEPS_PER_ENV, VALIDATION, Options, flag
 from hotloop.cli.resuming import Saved, holds_run
 from hotloop.data import OfflineDataset, load_dataset
 from hotloop.errors import CheckpointError, SettingError
@@ -66,7 +66,7 @@ class Recipe:
     def config(self) -> Config:
         """What repeats this run from any working directory, into a new folder."""
         unwanted = ["run_dir", "resume", "seed" if self.options.seeds else "seeds"]
-        unwanted += [] if self.options.dataset else [*READING, "dataset"]
+        unwanted += [] if self.options.dataset else [*READING, *VALIDATION, "dataset"]
         unwanted += ["tensorboard"] * self.options.tensorboard  # the next machine may lack it
         options, settings = (
             {key: value for key, value in vars(part).items() if key not in unwanted}
@@ -78,19 +78,20 @@ class Recipe:
             if is_given(value) or value != getattr(type(self.algorithm), name)
         }
         settings = {name: vars(x) if isinstance(x, Checked) else x for name, x in settings.items()}
-        if self.options.dataset and (path := Path(self.options.dataset)).exists():
-            options["dataset"] = str(path.absolute())
+        for name in ("dataset", "validation"):
+            if options.get(name) and (path := Path(options[name])).exists():
+                options[name] = str(path.absolute())
         if start := options.pop("start_from"):
             options["start_from"] = str(start if str(start) == PYTHON_OBJECT else start.absolute())
         return {"algorithm": type(self.algorithm).__name__.lower(), **options, "settings": settings}
 
     def trainer(self) -> Trainer:
-        for name in ("eval_env",) if self.checkpoint else ("eval_env", "dataset", "start_from"):
+        for name in ("eval_env",) if self.checkpoint else ("eval_env", "dataset", "validation", "start_from"):
             if str(getattr(self.options, name)) == PYTHON_OBJECT:
                 raise SettingError(
                     f"This run's {name} was {PYTHON_OBJECT}. Give {flag(name)}, or start it from Python."
                 )
-        env, dataset = self.options.env, None if self.checkpoint else self._dataset()
+        env, (dataset, validation) = self.options.env, (None, None) if self.checkpoint else self._datasets()
         steps, updates = self._lengths(dataset)
         options = {name: getattr(self.options, name) for name in _FOR_THE_TRAINER}
         options |= {"total_steps": steps or None, "pretrain_updates": updates or None}
@@ -101,22 +102,38 @@ class Recipe:
             for name, value in (self.changes or {}).items() if trainer.ranks.index == 0 else ():
                 say(f"Going on with {name} = {value!r}")
         else:
-            trainer = Trainer(env, self.algorithm, dataset=dataset, start_from=self.options.start_from, **options)
+            options |= {"dataset": dataset, "validation": validation, "start_from": self.options.start_from}
+            trainer = Trainer(env, self.algorithm, **options)
         resolved = {"steps": steps, "pretrain_updates": updates, "num_envs": trainer.engine.num_envs or None}
         trainer.extra_config = self.config() | resolved
         choose_threads(trainer.policy, self.options.threads)
         return trainer
 
-    def _dataset(self) -> OfflineDataset | None:
+    def _datasets(self) -> tuple[OfflineDataset | None, OfflineDataset | None]:
+        """The one to learn from, and the one to validate on."""
         o = self.options
-        if o.dataset is not None:
-            return load_dataset(o.dataset, o.env, **{name: getattr(o, name) for name in READING})
+        if o.dataset is None:
+            self._require_no_need_of_a_dataset()
+            return None, None
+        reading = {name: getattr(o, name) for name in READING}
+        dataset = load_dataset(o.dataset, o.env, **reading)
+        if o.validation_share is not None:
+            validation, dataset = dataset.split(o.validation_share)
+            return dataset, validation
+        if o.validation or o.validation_subset:
+            reading["subset"] = o.validation_subset
+            return dataset, load_dataset(o.validation or o.dataset, o.env, **reading)
+        return dataset, None
+
+    def _require_no_need_of_a_dataset(self) -> None:
+        o = self.options
         if o.env is None:
             raise SettingError("There is nothing to learn from. Name an environment, give --dataset, or both.")
-        idle = [name for name in READING if getattr(o, name) != getattr(Reading, name)]
+        idle = [name for name in (*READING, *VALIDATION) if getattr(o, name) != getattr(Options, name)]
         for name in idle + ["pretrain_updates"] * bool(o.pretrain_updates):
             raise SettingError(f"{flag(name)} applies to a dataset. Give --dataset too, or leave it out.")
-        return None
+        if not self.algorithm.abilities(True).learns_online:
+            raise SettingError(f"With these settings {type(self.algorithm).__name__} only imitates. Give --dataset.")
 
     def _lengths(self, dataset: OfflineDataset | None) -> tuple[int, int]:
         o = self.options
@@ -124,7 +141,8 @@ class Recipe:
         imitates = not abilities.learns_online
         usual_steps = 0 if o.env is None or imitates else max(STEPS, STEPS_PER_ENV * (o.num_envs or 1))
         steps = usual_steps if o.steps is None else o.steps
-        usual_updates = PRETRAIN_UPDATES if dataset is not None and abilities.pretrains else 0
+        pretrains = dataset is not None and abilities.pretrains and (self.algorithm.pretrains_unasked or not steps)
+        usual_updates = PRETRAIN_UPDATES if pretrains else 0
         updates = usual_updates if o.pretrain_updates is None else o.pretrain_updates
         if steps and o.env is None:
             raise SettingError("--steps needs an environment. Name one, or leave --steps out to only pretrain.")
@@ -132,6 +150,8 @@ class Recipe:
             raise SettingError("Without rewards or critics a run can only imitate its dataset. Leave --steps out.")
         if not steps and not updates:
             raise SettingError("There is nothing to do. Raise --steps, or --pretrain-updates with a --dataset.")
+        if not updates and not self.checkpoint and any(getattr(o, name) for name in VALIDATION):
+            raise SettingError("Validation measures pretraining, and this run has none. Raise --pretrain-updates.")
         return steps, updates
 
 

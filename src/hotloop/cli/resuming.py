@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from hotloop.cli.config import Config, checked, merged, read_config
-from hotloop.cli.options import READING, Options, flag
+from hotloop.cli.options import READING, VALIDATION, Options, flag
 from hotloop.errors import CheckpointError, SettingError
 from hotloop.io.archive import MANIFEST, Archive
 from hotloop.io.descriptions import Task, algorithm_from_json, names_code
@@ -15,7 +15,8 @@ from hotloop.settings import fill_defaults
 from hotloop.training.options import LOCAL_OPTIONS
 from hotloop.training.resuming import with_saved_defaults
 
-_FIXED = ("env", "seed", "start_from", "image_layout", "dataset", *READING)
+_FIXED = ("env", "seed", "start_from", "image_layout", "dataset", *READING, *VALIDATION)
+_PATHS = ("dataset", "validation", "start_from")
 _CHOSEN_AT_THE_START = ("env", "steps", "pretrain_updates", "num_envs")  # where None means "as it was"
 
 
@@ -64,7 +65,7 @@ class Saved:
             before = self._checkpointed.get(name, self.config.get(name, getattr(Options, name)))
             now = getattr(options, name)
             is_new = before is None and name in _CHOSEN_AT_THE_START  # a pretrained run may be given an environment
-            same_file = name in ("dataset", "start_from") and before and now and real_path(before) == real_path(now)
+            same_file = name in _PATHS and before and now and real_path(before) == real_path(now)
             if before != now and not is_new and not same_file:
                 self._refuse(name, before, now)
         if self.archive:

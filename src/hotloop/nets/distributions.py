@@ -43,6 +43,11 @@ class ActionDistribution(nn.Module):
         rows = zip(self._parts, _split(outputs, self.sizes), tree_leaves(action), strict=True)
         return _summed([part.score(x, taken) for part, x, taken in rows])
 
+    def imitation_loss(self, outputs: Tensor, action: Tree) -> Tensor:
+        """Each row's cross-entropy for categories and flags, plus half its squared error for a Box."""
+        rows = zip(self._parts, _split(outputs, self.sizes), tree_leaves(action), strict=True)
+        return reduce(torch.add, [part.imitation_loss(x, taken) for part, x, taken in rows])
+
 
 class SquashedGaussian(nn.Module):
     """The tanh of a Gaussian, for a bounded Box. A row of `size` network outputs holds its means, then its deviations.
@@ -97,6 +102,9 @@ class _Part(nn.Module, ABC):
     @abstractmethod
     def score(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]: ...
 
+    def imitation_loss(self, outputs: Tensor, action: Tensor) -> Tensor:
+        return -self.score(outputs, action)[0]
+
 
 class _Categorical(_Part):
     def __init__(self, leaf: Leaf) -> None:
@@ -147,6 +155,9 @@ class _Gaussian(_Part):
         log_scale = self.log_std.sum() + self.size * _LOG_SQRT_TAU
         distance = ((action - outputs) / self.log_std.exp()).square().sum(1)
         return -0.5 * distance - log_scale, (log_scale + 0.5 * self.size).expand(outputs.shape[0])
+
+    def imitation_loss(self, outputs: Tensor, action: Tensor) -> Tensor:
+        return 0.5 * (action - outputs).square().sum(1)
 
 
 def _part(leaf: Leaf) -> _Part:

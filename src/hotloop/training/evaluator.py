@@ -1,6 +1,5 @@
-"""Where a trainer evaluates, and the best score so far."""
+"""Where a trainer evaluates."""
 
-import math
 from contextlib import ExitStack
 
 from hotloop.envs import EnvLike, TensorEnv
@@ -17,7 +16,6 @@ class Evaluator:
 
     def __init__(self, source: EnvLike | None, eval_env: EnvLike | None, is_periodic: bool) -> None:
         self.source, self.eval_env = source, eval_env
-        self.best = -math.inf  # of the periodic evaluations
         self.asks_for_env = False  # for a loaded run, whose eval_env has not been given again
         self._has_one_instance = source is not None and not can_rebuild(source)
         if is_periodic and eval_env is None:

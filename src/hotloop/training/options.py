@@ -17,6 +17,7 @@ ON_LOADING = {
     "total_steps": OnLoading.RESTORED,
     "dataset": OnLoading.FOUND_AGAIN,
     "pretrain_updates": OnLoading.RESTORED,
+    "validation": OnLoading.FOUND_AGAIN,
     "start_from": OnLoading.REFUSED,
     "device": OnLoading.RESTORED,
     "seed": OnLoading.RESTORED,

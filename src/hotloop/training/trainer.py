@@ -25,6 +25,7 @@ from hotloop.policies.evaluation import MAX_EPISODE_STEPS
 from hotloop.spaces import ImageLayout
 from hotloop.system.devices import DeviceLike, describe_device, require_float32, resolve_device
 from hotloop.system.ranks import join_ranks
+from hotloop.training.best import Best
 from hotloop.training.checkpoint import engine_state, restore_engine
 from hotloop.training.engine import Engine
 from hotloop.training.env_identity import describe_origin
@@ -37,6 +38,7 @@ from hotloop.training.progress import ProgressBar, say
 from hotloop.training.resuming import SavedRun
 from hotloop.training.shards import SavedShard
 from hotloop.training.starting import SavedWeights
+from hotloop.training.validation import Validation, require_held_out
 
 
 @check.suggesting_names
@@ -58,6 +60,7 @@ class Trainer:
         total_steps: int | None = None,
         dataset: OfflineDataset | None = None,
         pretrain_updates: int | None = None,
+        validation: OfflineDataset | None = None,
         start_from: Policy | PathLike | None = None,
         device: DeviceLike = "auto",
         seed: int = 0,
@@ -83,6 +86,7 @@ class Trainer:
         check.require_valid("precision", precision, Precision)
         check.require_flag(deterministic=deterministic)
         _require_parts(env, algorithm, dataset)
+        require_held_out(validation, dataset)
         if checkpoint_every and run_dir is None:
             raise SettingError("checkpoint_every saves into the run's folder. Give run_dir too.")
         require_float32()
@@ -120,6 +124,7 @@ class Trainer:
         filled_in = self.engine.updater.algorithm
         self.algorithm = filled_in if self.engine.num_envs > check.FEW_ENVS else algorithm
         self.policy = Policy(self.agent.controller, filled_in, self.engine.task, self.device, capture)
+        self._best = Best(self.policy)
         self._origin = describe_origin(env, self.engine.env_description, dataset)
         self._origin |= {} if weights is None else {"start_from": weights.name}
         with ExitStack() as on_failure:
@@ -127,6 +132,7 @@ class Trainer:
                 on_failure.callback(self.close)
             if weights is not None:
                 weights.load_into(self.agent, filled_in)
+            self._validation = None if validation is None else Validation.of(validation, self.engine)
             shared = {name: x for name, x in self._options().items() if name not in (*LOCAL_OPTIONS, "eval_env")}
             self.ranks.require_same(self.policy.to_json() | shared | {"dataset": dataset is not None})
             on_failure.pop_all()
@@ -156,6 +162,15 @@ class Trainer:
     @property
     def pretrain_updates(self) -> int | None:
         return self._offline.total
+
+    def best_policy(self) -> Policy:
+        """A copy of the policy with the highest return of `eval_every`, or else with the lowest `validation_loss`."""
+        if (best := self._best.copy(self._folder)) is None:
+            raise SettingError(
+                "No policy has been scored here yet. Train with eval_every, or pretrain with validation. "
+                "Of several ranks, only the first has the best policy."
+            )
+        return best
 
     def pretrain(self, updates: int | None = None) -> dict[str, float]:
         """Run `updates` more updates on the dataset, or up to `pretrain_updates`. Returns the last row of the log."""
@@ -209,6 +224,7 @@ class Trainer:
             )
         with self._loop.signals.put_off():
             own, groups = engine_state(self.engine, env_is_open=not self._closed)
+            held_out, more = self._validation.state() if self._validation and not self.ranks.index else (None, {})
             state = {
                 "options": self._options(),
                 "defaults": self.engine.updater.defaults,
@@ -216,14 +232,18 @@ class Trainer:
                 "online": self._online.counters(),
                 "open_horizons": [self._offline.open_horizon, self._online.open_horizon],
                 "updates": self.updates,
-                "best": self._evaluator.best,
+                "best": self._best.score,
+                "best_by": self._best_by,
+                "validation": held_out,
                 "device": self.device.type,
                 "env_description": self.engine.env_description,
                 "origin": self._origin,
                 "folder": self._folder and self._folder.state_for(path),
                 "ranks": self.ranks.gather(own),
             }
-            write_archive(path, self.policy.to_json() | {"trainer": state}, groups, self.ranks)
+            write_archive(
+                path, self.policy.to_json() | {"trainer": state}, groups | more | self._best.groups(), self.ranks
+            )
 
     @classmethod
     @torch.inference_mode(False)
@@ -239,7 +259,8 @@ class Trainer:
         """Continue a saved run. `options` are the constructor's, and default to the saved run's.
 
         What was a Python object, such as a factory or an encoder, is passed again. `changes`, such as
-        `{"lr": 1e-4}`, replaces some of the algorithm's settings. The dataset is part of the checkpoint.
+        `{"lr": 1e-4}`, replaces some of the algorithm's settings. The checkpoint holds the dataset, and the
+        validation episodes.
         """
         saved = SavedRun(path, options)
         algorithm, env = saved.algorithm(algorithm, {} if changes is None else changes), saved.env(env)
@@ -273,6 +294,11 @@ class Trainer:
     def _name(self) -> str:
         return type(self.algorithm).__name__
 
+    @property
+    def _best_by(self) -> int | None:
+        """The fingerprint of the validation episodes, if it is they that choose the best policy."""
+        return self._validation.fingerprint if self._validation and not self.eval_every else None
+
     @torch.inference_mode(False)
     def _run(self, phase: Phase, count: int | None) -> dict[str, float]:
         """Only the first rank writes, evaluates and calls `on_log`. Whatever ends the run early, it is saved first."""
@@ -288,7 +314,7 @@ class Trainer:
             if folder and self.ranks.index == 0:
                 at_the_end.callback(folder.flush)
                 folder.open(self._config(), self.pretrained + self.steps)
-                if self.eval_every:
+                if self.eval_every or (self._validation and not phase.is_online):
                     folder.claim(BEST)
             on_pause = functools.partial(self._on_pause, phase, bar)
             reason = loop.advance(phase, end, [every for every in intervals if every], bar, on_pause)
@@ -338,6 +364,10 @@ class Trainer:
         self.engine.compare_ranks()
         with self._loop.errors_deferred():
             row |= self.agent.report(row)
+            if self._validation and leads and not phase.is_online:
+                row["validation_loss"] = self._validation.loss()
+                if not self.eval_every:
+                    self._keep_if_best(-row["validation_loss"])
             if evaluating and leads:
                 row |= self._evaluate_and_keep_the_best()
         if self._folder and leads:
@@ -362,15 +392,15 @@ class Trainer:
 
     def _evaluate_and_keep_the_best(self) -> dict[str, float]:
         score = self.evaluate(self.eval_episodes)
-        if score.mean_return > self._evaluator.best:
-            try:
-                if self._folder:
-                    self.policy.save(self._folder.claim(BEST))
-                self._evaluator.best = score.mean_return
-            except CheckpointError as error:
-                self._warn_once(BEST, f"{error} Training goes on, and {BEST}/ keeps an earlier policy for now.")
+        self._keep_if_best(score.mean_return)
         rates = check.given(eval_success_rate=score.success_rate, eval_success_once_rate=score.success_once_rate)
         return {"eval_return": score.mean_return} | rates
+
+    def _keep_if_best(self, score: float) -> None:
+        try:
+            self._best.offer(score, self._folder)
+        except CheckpointError as error:
+            self._warn_once(BEST, f"{error} Training goes on, and {BEST}/ keeps an earlier policy for now.")
 
     @heartbeat.resting()
     def _checkpoint(self, folder: RunFolder) -> None:
@@ -420,6 +450,7 @@ class Trainer:
             "steps": options.pop("total_steps"),
             **options,
             **({"dataset": PYTHON_OBJECT} if self.engine.shard_size else {}),
+            **({"validation": PYTHON_OBJECT} if self._validation else {}),
             **check.given(start_from=self._origin.get("start_from")),
             **self.extra_config,
             "settings": algorithm["settings"] | dict.fromkeys(algorithm["objects"], OWN_CODE),
@@ -431,10 +462,13 @@ class Trainer:
         saved.restore_phases(self._offline, self._online)
         self._origin = {name: str(x) for name, x in saved.state["origin"].items() if name != "env"} | self._origin
         self._evaluator.asks_for_env, folder = saved.lacks_eval_env, self._folder
+        if "validation" not in saved.given:
+            self._validation = Validation.saved_in(saved.archive, self.engine)
         if not saved.is_of_another_task(self.engine):
             has_its_best = folder is None or folder.continue_from(saved.archive)
-            if has_its_best and not saved.is_scored_otherwise():
-                self._evaluator.best = float(saved.state["best"])
+            is_scored_alike = saved.state.get("best_by") == self._best_by
+            if has_its_best and is_scored_alike and (self._best_by is not None or not saved.is_scored_otherwise()):
+                self._best.restore(saved.archive, folder)
             elif folder is not None:
                 folder.own.discard(BEST)  # so it is set aside
         elif folder is not None and "run_dir" not in saved.given:
