@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotloop.errors import CaptureError, HotloopError
-from hotloop.graphs.cuda import CudaGraph, on_capture_stream
+from hotloop.graphs.cuda import CudaGraph, background_workers, on_capture_stream
 from hotloop.graphs.frozen import FrozenValues
 from hotloop.graphs.guard import Guard, generator_id, guarded
 from hotloop.trees import Tree, tree_copy, tree_items, tree_leaves, tree_map
@@ -113,7 +113,7 @@ class Captured:
                 )
         expected = self.device or next((leaf.device for leaf in tree_leaves(args)), torch.device("cpu"))
         # A library may wait for the device once, while it sets itself up.
-        guard = self.guard_type(self.name, detect_waits=self.warm_calls > 0)
+        guard = self.guard_type(self.name, detect_waits=self.warm_calls > 0 and not background_workers)
         with on_capture_stream(expected), guard.watching():
             outputs = self.fn(*args)
         if guard.ran_kernel and not guard.devices:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,10 @@ from hotloop.trees import Tree
 NO_TRITON_ON_WINDOWS = "Torch's builds for Windows have no Triton: run hotloop under WSL 2, where they do."
 
 _alive: weakref.WeakSet["CudaGraph"] = weakref.WeakSet()
+# Warm-ups and captures share their streams, and waiting for the whole device would break another thread's capture.
+_one_capture = threading.RLock()
+# Whatever works on a card from a second thread. CUDA's check for waits is the whole process's, and would fail there.
+background_workers: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class CudaGraph:
@@ -30,7 +35,7 @@ class CudaGraph:
     ) -> None:
         _forget_gradient_streams(parameters)
         # Registering a generator allocates its seed on the current device, so that must be the graph's.
-        with torch.cuda.device(device), _garbage_collection_paused(), _own_workspaces():
+        with _one_capture, torch.cuda.device(device), _garbage_collection_paused(), _own_workspaces():
             self._graph, self._device = torch.cuda.CUDAGraph(), device
             if torch.__version__ < "2.14":  # from there on, torch finds them by itself
                 for generator in generators:
@@ -47,8 +52,9 @@ class CudaGraph:
         """Free the graph now, whoever still refers to it."""
         if self in _alive:
             _alive.discard(self)
-            torch.cuda.synchronize(self._device)
-            self._graph.reset()
+            with _one_capture:
+                torch.cuda.synchronize(self._device)
+                self._graph.reset()
 
 
 def reset_all_graphs() -> None:
@@ -63,7 +69,7 @@ def on_capture_stream(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    with torch.cuda.device(device):
+    with _one_capture, torch.cuda.device(device):
         main, side = torch.cuda.current_stream(device), _stream(device.index, 0)
         side.wait_stream(main)
         try:
@@ -71,6 +77,21 @@ def on_capture_stream(device: torch.device) -> Iterator[None]:
                 yield
         finally:
             main.wait_stream(side)
+
+
+@contextmanager
+def on_own_stream(device: torch.device, urgent: bool = False) -> Iterator[None]:
+    """Work in here is finished on leaving. `urgent` work has a stream of its own, and goes ahead of the other."""
+    if device.type != "cuda":
+        yield
+        return
+    stream = _lasting_stream(device.index, urgent)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        stream.synchronize()
 
 
 def concurrently(device: torch.device, first: Callable[[], Any], *others: Callable[[], Any]) -> list[Any]:
@@ -109,6 +130,11 @@ def _forget_gradient_streams(parameters: Iterable[Tensor]) -> None:
 @functools.cache
 def _stream(device_index: int, number: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device_index)
+
+
+@functools.cache
+def _lasting_stream(device_index: int, urgent: bool) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device_index, priority=-1 if urgent else 0)
 
 
 @contextmanager

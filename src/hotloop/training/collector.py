@@ -187,8 +187,12 @@ class Collector(DeviceModule):
         self.border.restart()
         self.tally.drop_running()
         self.first.fill_(True)
-        tree_copy((self.obs, self.legal), (self.observations.encode(obs), legal))
+        self.show(obs, legal)
         self._look_at_plans()
+
+    def show(self, obs: Tree, legal: Tensor | None) -> None:
+        """Replace what the agent will act on next, from the environment's units."""
+        tree_copy((self.obs, self.legal), (self.observations.encode(obs), legal))
 
     def _look_at_plans(self, keys: Any = None) -> None:
         """After the carry has changed outside a step, as loading changes it."""

@@ -92,15 +92,21 @@ class Loop:
 
     def leave(self, reason: int) -> None:
         """Raise whatever ended the run, once it is saved. After a signal, an error is most likely its effect."""
-        failure, self._failure = self._failure, None
+        if reason > SIGNALLED or self.signals.received:
+            self._failure = None
         self.signals.leave(max(0, reason - SIGNALLED))
+        self.raise_failure()
+        if reason == FAILED:
+            raise RankError("Another rank has failed, so this one stops too. That rank's own error names the cause.")
+
+    def raise_failure(self) -> None:
+        """Raise the error that was deferred, if there is one."""
+        failure, self._failure = self._failure, None
         if failure is not None:
             try:
                 raise failure
             finally:
                 del failure  # or its traceback would keep this frame, and so the whole trainer, in a cycle
-        if reason == FAILED:
-            raise RankError("Another rank has failed, so this one stops too. That rank's own error names the cause.")
 
     def _run_until(self, pause: int, phase: Phase, end: int, bar: ProgressBar) -> None:
         engine, is_alone = self.engine, self.engine.ranks.count == 1

@@ -46,7 +46,7 @@ class Phase:
             self.warned_of_end = True
             warn(
                 f"Training goes past {setting} ({self.total:,}), where schedules hold their last value and a "
-                f"decaying learning rate is 0. Give the whole length as {setting}, to Trainer or to Trainer.load."
+                f"decaying learning rate is 0. Give the whole length as {setting}, when you build or load the run."
             )
         self.asked = end
         return end
