@@ -14,8 +14,7 @@ import torch
 from timing import machine
 
 import hotloop as hl
-from hotloop.training import Learner
-from hotloop.training.background import RightOfWay
+from hotloop.training.right_of_way import RightOfWay
 
 CASES = {
     "SAC": ("Pendulum-v1", hl.SAC()),
@@ -29,7 +28,7 @@ class PacedLoop:
     def __init__(self, env_id, algorithm, device):
         self.env = gym.make(env_id)
         spaces = self.env.observation_space, self.env.action_space
-        self.learner = Learner(*spaces, algorithm, background=True, device=device, progress=False)
+        self.learner = hl.Learner(*spaces, algorithm, background=True, device=device, progress=False)
         self.obs, self.times = self.env.reset(seed=0)[0], []
         self.run(WARM_UP_STEPS, 0)
         self.times.clear()

@@ -6,7 +6,6 @@ import numpy as np
 from gymnasium.spaces import Box
 
 import hotloop as hl
-from hotloop.training import Learner
 
 STEPS, STEPS_PER_EPISODE, SECONDS_PER_STEP = 3_000, 30, 0.01
 rng = np.random.default_rng(0)
@@ -36,7 +35,7 @@ class Person:
 
 
 arm, person, algorithm = Arm(), Person(), hl.SAC(hidden=(64, 64), gamma=0.9, learning_starts=300)
-with Learner(Box(-2, 2, (2,)), Box(-1, 1, (2,)), algorithm, total_steps=STEPS, background=True) as learner:
+with hl.Learner(Box(-2, 2, (2,)), Box(-1, 1, (2,)), algorithm, total_steps=STEPS, background=True) as learner:
     returns, takeovers = [], []
     for episode in range(1, STEPS // STEPS_PER_EPISODE + 1):
         obs, episode_return = arm.home(), 0.0

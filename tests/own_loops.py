@@ -41,7 +41,7 @@ CASES = {
 
 def learner(env, algorithm, **options):
     defaults = {"device": "cpu", "progress": False, "masked": getattr(env, "masked", False)}
-    return hl.training.Learner(env.observation_space, env.action_space, algorithm, **defaults | options)
+    return hl.Learner(env.observation_space, env.action_space, algorithm, **defaults | options)
 
 
 class Loop:

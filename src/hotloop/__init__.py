@@ -10,7 +10,7 @@ from hotloop.io.metrics import load_metrics
 from hotloop.optim import Adam
 from hotloop.policies import Evaluation, Policy, evaluate, import_sample_factory, load_policy, record
 from hotloop.replay import Hindsight, PrioritizedReplay, TransitionReplay
-from hotloop.training import Trainer
+from hotloop.training import Learner, Trainer
 
 __version__ = "0.1.0"
 
@@ -26,6 +26,7 @@ __all__ = [
     "Hindsight",
     "HotloopError",
     "HotloopWarning",
+    "Learner",
     "OfflineDataset",
     "Policy",
     "PrioritizedReplay",

@@ -7,10 +7,10 @@ import torch
 from own_loops import CASES, started
 from toys import assert_same, snapshot
 
+import hotloop as hl
 from hotloop.graphs.capture import Captured
 from hotloop.graphs.cuda import on_own_stream
 from hotloop.testing.agreement import graphs_for
-from hotloop.training import Learner
 
 pytestmark = pytest.mark.usefixtures("as_on_card")
 
@@ -45,7 +45,7 @@ def test_acting_all_the_while_breaks_no_capture_in_the_background(device, name, 
         run.save(tmp_path)
         launches = [launch for meter, launch in run._trainer.engine.updater.prepared.values() if meter.names]
         assert any(isinstance(launch, Captured) and launch.graphs for launch in launches)
-    with Learner.load(tmp_path) as resumed:
+    with hl.Learner.load(tmp_path) as resumed:
         assert_same(resumed.policy.controller.state_dict(), run.agent.controller.state_dict())
         assert loop.run(resumed, 8).updates > run.updates
 

@@ -17,8 +17,8 @@ from toys import VECTOR, Anything, assert_same, small_sac, snapshot
 import hotloop as hl
 from hotloop.contract import Agent, Controller, Decision, on_host
 from hotloop.errors import NonFiniteError, SettingError
-from hotloop.training import Learner
 from hotloop.training.background import Background
+from hotloop.trees import tree_leaves
 
 PATIENCE = 20  # seconds, which only a failing test waits
 
@@ -174,7 +174,7 @@ def test_an_error_in_the_background_is_raised_once_by_the_next_call_and_no_step_
         (calls.get(call) or getattr(run, call))()
     run.close()
     assert "background thread" in caught.value.__notes__[0] and run.agent.stored == run.steps == 2 + (call == "add")
-    assert call != "save" or Learner.load(tmp_path, algorithm=Count()).steps == 2
+    assert call != "save" or hl.Learner.load(tmp_path, algorithm=Count()).steps == 2
 
 
 def test_a_fault_that_the_device_has_counted_is_raised_too():
@@ -193,7 +193,7 @@ def test_closing_works_off_the_backlog_saves_and_ends_the_thread_and_loading_sta
         Loop(pendulum()).run(run, 40, waits=False)
         raise KeyboardInterrupt
     assert our_threads() <= before and run.updates == 20
-    with Learner.load(tmp_path) as resumed:
+    with hl.Learner.load(tmp_path) as resumed:
         assert len(our_threads() - before) == 1
         assert_same(snapshot(resumed.agent), snapshot(run.agent))
 
@@ -207,7 +207,7 @@ def test_ctrl_c_while_closing_drops_the_rest_of_the_backlog_and_still_saves(tmp_
     monkeypatch.setattr(Background, "stop", lambda self: threading.Timer(0.1, barrier.opened.set).start() or stop(self))
     with pytest.raises(KeyboardInterrupt):
         run.close()
-    assert run.steps == Learner.load(tmp_path, algorithm=Count(), background=False).steps == 1 and run.backlog == 0
+    assert run.steps == hl.Learner.load(tmp_path, algorithm=Count(), background=False).steps == 1 and run.backlog == 0
 
 
 def test_on_log_may_save_and_read_the_policy_but_not_close(tmp_path):
@@ -238,7 +238,7 @@ def test_a_program_that_never_closes_its_learner_still_ends_cleanly():
     script = (
         "import gymnasium as gym, hotloop as hl\n"
         "box, sac = gym.spaces.Box(-1, 1), hl.SAC(learning_starts=0, capacity=99, hidden=(8,))\n"
-        "run = hl.training.Learner(box, box, sac, background=True, device='cpu', progress=False)\n"
+        "run = hl.Learner(box, box, sac, background=True, device='cpu', progress=False)\n"
         "for _ in range(20): run.add([0], [0], 0, [0], False, False)\n"
     )
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
@@ -248,9 +248,9 @@ def test_a_program_that_never_closes_its_learner_still_ends_cleanly():
 @pytest.mark.skipif(sys.gettrace() is not None, reason="a debugger or a coverage tool has Python's one trace function")
 @pytest.mark.parametrize("longest_pause", [PATIENCE, 0.01])
 def test_the_background_stands_back_while_it_is_asked_to_but_not_for_ever(longest_pause, monkeypatch):
-    monkeypatch.setattr("hotloop.training.background._LONGEST_PAUSE", longest_pause)
+    monkeypatch.setattr("hotloop.training.right_of_way._LONGEST_PAUSE", longest_pause)
     background, barrier, done = Background(), Barrier(), threading.Event()
-    background.submit(lambda: barrier() or done.set())
+    background.submit(lambda: barrier() or tree_leaves(None) or done.set())
     assert barrier.reached.wait(PATIENCE)
     with background.right_of_way:
         barrier.opened.set()

@@ -29,7 +29,6 @@ import hotloop as hl
 from hotloop.contract import Agent, Controller, Decision
 from hotloop.errors import FieldError, NonFiniteError, SettingError, SpaceError
 from hotloop.nets.frames import push_frame
-from hotloop.training import Learner
 from hotloop.trees import tree_map
 
 LINE = Anything(VECTOR, Box(0, 100, (1,)))
@@ -56,7 +55,7 @@ def test_an_algorithm_of_ones_own_learns_and_loads(tmp_path):
     run, wanted = Loop(pendulum()).run(learner(pendulum(), td3), 30), trainer(pendulum, td3)
     wanted.train(30)
     run.save(tmp_path)
-    assert_same(Learner.load(tmp_path, algorithm=td3).agent.state_dict(), wanted.agent.state_dict())
+    assert_same(hl.Learner.load(tmp_path, algorithm=td3).agent.state_dict(), wanted.agent.state_dict())
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -66,7 +65,7 @@ def test_a_run_that_is_saved_in_mid_episode_goes_on_exactly(name, tmp_path):
     loop, first = started(name)
     loop.run(first, 28).close()
     first.save(tmp_path)
-    resumed = loop.run(Learner.load(tmp_path, algorithm=CASES[name][1] if name == "hindsight" else None), 12)
+    resumed = loop.run(hl.Learner.load(tmp_path, algorithm=CASES[name][1] if name == "hindsight" else None), 12)
     assert (resumed.steps, resumed.updates) == (40, unbroken.updates)
     assert_same(loop.actions, unbroken_loop.actions)
     assert_same(resumed.agent.state_dict(), unbroken.agent.state_dict())
@@ -311,9 +310,9 @@ def test_the_folder_gets_rows_and_a_checkpoint_even_after_an_error_and_a_loaded_
         raise OSError("cable")
     with pytest.raises(SettingError, match="closed"):
         run.act(loop.obs)
-    with Learner.load(tmp_path, checkpoint_every=15) as resumed:
+    with hl.Learner.load(tmp_path, checkpoint_every=15) as resumed:
         loop.run(resumed, 7)
-        assert Learner.load(tmp_path, run_dir=None).steps == 30
+        assert hl.Learner.load(tmp_path, run_dir=None).steps == 30
     metrics = hl.load_metrics(tmp_path)
     assert metrics["steps"].tolist() == [10, 20, 25, 30, 32]
     assert metrics["takeover_rate"].tolist() == [0, 0, 0.2, 0, 0] and metrics["episode_length"][1] == 13
@@ -327,7 +326,7 @@ def test_it_starts_from_a_policy_and_trades_checkpoints_with_a_trainer(tmp_path)
     run = learner(pendulum(), small_sac(), start_from=tmp_path / "simulated")
     assert run.steps == 0 and run.policy.act([1, 0, 0]) == simulated.policy.act([1, 0, 0])
     with pytest.warns(hl.HotloopWarning, match="num_envs from 2 to 1"):
-        run = Loop(pendulum()).run(Learner.load(tmp_path / "simulated"), 10)
+        run = Loop(pendulum()).run(hl.Learner.load(tmp_path / "simulated"), 10)
     assert (run.steps, run.updates) == (50, simulated.updates + 10) and run.agent.critic_optimizer.lr > 0
     run.save(tmp_path / "real")
     again = hl.Trainer.load(tmp_path / "real", "Pendulum-v1")
@@ -376,3 +375,28 @@ def test_categories_that_do_not_start_at_zero_are_stored_from_zero():
     run.add(6, -6, 1, 7, False, False)
     batch = run.agent.replay.sample(1)
     assert (batch.obs.item(), batch.action.item(), batch.next_obs.item()) == (1, 1, 2)
+
+
+@pytest.mark.parametrize("by_a_trainer", [False, True])
+def test_pretraining_is_saved_by_closing_and_goes_on_online_after_loading(by_a_trainer, tmp_path):
+    algorithm, options = small_fmq(chunk=2, learning_starts=0), {"dataset": random_play(), "run_dir": tmp_path}
+    with trainer(None, algorithm, **options) if by_a_trainer else learner(pendulum(), algorithm, **options) as first:
+        first.pretrain(5)
+        if by_a_trainer:
+            first.save(tmp_path / "checkpoint")
+    with hl.Learner.load(tmp_path, background=True) as run:
+        assert_same(run.policy.controller.state_dict(), first.policy.controller.state_dict())
+        assert Loop(pendulum()).run(run, 4).updates == 9
+        with pytest.raises(SettingError, match="before the first environment step"):
+            run.pretrain(1)
+    assert hl.load_metrics(tmp_path)["updates"].tolist() == [5, 9]
+
+
+def test_a_step_that_breaks_off_while_it_is_stored_ends_its_episode(monkeypatch):
+    run = noting(Historian)
+    own_step(run, 1, 2)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(run._trainer.collector, "_remember", lambda step: 1 / 0)
+        own_step(run, 2, 3)
+    own_step(run, 3, 4)
+    assert run.steps == 2 and run.agent.interruptions == [1] and run.agent.steps[1].obs == 3

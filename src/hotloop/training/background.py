@@ -1,51 +1,13 @@
 """A thread that works off a learner's steps in order, and that stands back whenever the user's thread needs Python."""
 
 import contextvars
-import queue
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from types import FrameType
 
 from hotloop.graphs.cuda import background_workers
-
-_LONGEST_PAUSE = 0.25  # seconds; the thread may have stopped with a lock that the other one needs, such as an import's
-
-
-class RightOfWay:
-    """While one thread is in here, another that has called `respect` stops at its next call of a Python function.
-
-    Each of torch's operations lets go of the interpreter's lock, and must then wait for any busy thread to let go of
-    it in turn. That makes a small network many times slower, however many cores there are.
-    """
-
-    def __init__(self) -> None:
-        self._is_claimed = self._is_awaited = False
-        self._released = queue.SimpleQueue[None]()  # unlike a lock, Ctrl-C cannot leave it taken
-
-    def __enter__(self) -> None:
-        self._is_claimed = True
-
-    def __exit__(self, *exception: object) -> None:
-        self._is_claimed = False
-        if self._is_awaited:
-            self._released.put(None)
-
-    def respect(self) -> None:
-        if sys.gettrace() is None:  # Python has room for one, and a debugger comes first
-            sys.settrace(self._stand_back)
-
-    def _stand_back(self, frame: FrameType, event: str, argument: object) -> None:
-        if self._is_claimed:
-            self._is_awaited = True
-            try:
-                while self._is_claimed:
-                    self._released.get(timeout=_LONGEST_PAUSE)
-            except queue.Empty:
-                self._is_claimed = False
-            self._is_awaited = False
+from hotloop.training.right_of_way import RightOfWay
 
 
 class Background:
@@ -88,6 +50,7 @@ class Background:
         self._pool.shutdown(cancel_futures=True)
         self._jobs.clear()
         self._submitted = self._finished
+        self.right_of_way.close()
         background_workers.discard(self)
 
     def _run(self, job: Callable[[], None]) -> None:

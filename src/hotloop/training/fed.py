@@ -95,13 +95,13 @@ class FedTrainer(Trainer):
         self.engine.anneal(self.steps, self._horizon())
         if self._folder:
             self._folder.open(self._config(), self.pretrained + self.steps)
-        self._timed_from, self._saved_at = (time.perf_counter(), self.steps), self.steps
+        self._timed_from = time.perf_counter(), self.steps
         self._bar = ProgressBar(self._online, 0, False, {})
 
     @torch.inference_mode(False)
     def prepare(self, learner_options: dict[str, Any]) -> None:
         """Once, before all else. A graph reads each step's action, carry and flag from the tensors made here."""
-        self._learner_options = learner_options
+        self._learner_options, self._began_at = learner_options, self.pretrained + self.steps
         space = copy.deepcopy(self.env.action_space)
         action = self._encoded(tree_map(lambda x: np.array(x)[None], space.sample()))
         self._takeover = torch.zeros(1, dtype=torch.bool, device=self.device)
@@ -125,13 +125,13 @@ class FedTrainer(Trainer):
 
     @torch.inference_mode(False)
     def finish(self) -> None:
-        """Log the last row, save into the run's folder, and close."""
+        """Log the last row, save into the run's folder if anything is new, and close."""
         try:
             if self.steps > self._online.logged:
                 self._log(self._online, self._bar)
         finally:
             try:
-                if self._folder and self.steps > self._saved_at:
+                if self._folder and self.pretrained + self.steps > self._began_at:
                     self._checkpoint(self._folder)
             finally:
                 self.close()
