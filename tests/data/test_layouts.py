@@ -1,9 +1,7 @@
 """The layouts that a format's own tools write besides its usual one, and formats that have no reader."""
 
 import json
-import os
 import shutil
-from pathlib import Path
 
 import gymnasium as gym
 import h5py
@@ -214,22 +212,12 @@ def test_what_imitation_writes(tmp_path):
     assert_holds_the_trajectories(tmp_path)
 
 
-@pytest.mark.parametrize(("mark", "kind"), [("meta/info.json", "LeRobot"), ("a-train.tfrecord-00000-of-00001", "RLDS")])
+@pytest.mark.parametrize(
+    ("mark", "kind"), [("meta_data/info.json", "LeRobot"), ("a-train.tfrecord-00000-of-00001", "RLDS")]
+)
 def test_formats_without_a_reader_are_named(tmp_path, mark, kind):
     (file := tmp_path / "set" / mark).parent.mkdir(parents=True)
     file.write_text("{}")
     for path in (tmp_path / "set", shutil.make_archive(tmp_path / "set", "zip", tmp_path / "set")):
         with pytest.raises(DatasetError, match=f"This is an? {kind}.*from_episodes"):
             load_dataset(path)
-
-
-@pytest.mark.skipif("HOTLOOP_TEST_DATA" not in os.environ, reason="HOTLOOP_TEST_DATA is not set")
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [
-        ("lerobot/g1_first_5", "LeRobot"),
-    ],
-)
-def test_published_files_without_a_reader_are_named(name, kind):
-    with pytest.raises(DatasetError, match=f"This is a {kind}"):
-        load_dataset(Path(os.environ["HOTLOOP_TEST_DATA"], name))

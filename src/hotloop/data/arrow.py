@@ -15,12 +15,16 @@ def import_arrow(module: str = "pyarrow") -> Any:
     return import_extra(module, "datasets", "A dataset in Arrow or Parquet")
 
 
-def unpacked_size(file: Path) -> int:
+def unpacked_size(file: Path, names: Sequence[str] | None = None) -> int:
+    """Of the columns with these names, or of all."""
     if not is_parquet(file):
         return file.stat().st_size
     with import_arrow("pyarrow.parquet").ParquetFile(file) as parquet:
         groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
         columns = [group.column(i) for group in groups for i in range(group.num_columns)]
+        if names is not None:
+            wanted = tuple(f"{name}." for name in names)  # the values of a list have a longer path
+            columns = [column for column in columns if f"{column.path_in_schema}.".startswith(wanted)]
         # Runs of equal values pack into almost nothing, so their count matters too.
         return sum(max(0, column.total_uncompressed_size, 4 * column.num_values) for column in columns)
 

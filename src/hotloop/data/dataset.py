@@ -1,9 +1,10 @@
-"""Recorded episodes, in memory."""
+"""Recorded episodes. Their images may stay on disk, and all else is in memory."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from numbers import Integral
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -15,19 +16,31 @@ from hotloop.contract import Offline
 from hotloop.data.arrays import Rows, checked_episodes
 from hotloop.data.checks import blaming, expanded
 from hotloop.data.doubts import unit_doubts
-from hotloop.data.fit import conformed, inferred_action_space, inferred_observation_space, require_in_range
+from hotloop.data.editing import EpisodeFunction, chosen_episodes, mapped_observations, relabelled
+from hotloop.data.fit import (
+    CHECK_OR_CLIP,
+    clipped,
+    conformed,
+    inferred_action_space,
+    inferred_observation_space,
+    require_in_range,
+)
 from hotloop.data.formats.minari_writer import write_minari
+from hotloop.data.joining import joined_contents
+from hotloop.data.origin import Origin, content_hash
 from hotloop.data.replays import Replay, slots_from_replay
 from hotloop.data.request import Contents
 from hotloop.data.slots import Slots, slots_from_episodes
 from hotloop.data.target import plain_id
-from hotloop.errors import SettingError, SlotError, warn
+from hotloop.errors import DatasetError, SettingError, SlotError, warn
+from hotloop.replay.on_disk import DiskRows, Streaming, as_tensors, disk_bytes, in_memory, on_disk
 from hotloop.replay.store import FrozenStore, Store
 from hotloop.replay.windows import Chunks, action_chunk
-from hotloop.settings import require_count, require_number
+from hotloop.settings import given, require_count, require_flag, require_number
 from hotloop.spaces import ActionCodec, ImageLayout, ObservationCodec
 from hotloop.spaces.images import InputRules
-from hotloop.trees import Tree, tree_map
+from hotloop.spaces.structure import space_tree
+from hotloop.trees import Tree, tree_leaves, tree_map
 
 _CPU = torch.device("cpu")
 
@@ -46,6 +59,10 @@ class TransitionTable(NamedTuple):
 class OfflineDataset:
     """Get one from `load_dataset`, `record`, or a `from_` method. Spaces that are not given are inferred."""
 
+    origin: Origin | None = None  # how to read it again
+    streaming = Streaming()
+    clips_actions = False  # whether actions are clipped to the bounds that they are fitted to, or refused
+
     def __init__(self, contents: Contents, name: str, assumptions: Iterable[str] = ()) -> None:
         self.name, self.format, self.assumptions = name, contents.format, tuple(assumptions)
         obs, action, reward, live, terminal = contents.slots
@@ -58,6 +75,7 @@ class OfflineDataset:
         if reward is not None and reward.dtype.kind != "f":
             reward = reward.astype(np.float32)
         self.slots = Slots(obs, action, reward, live, terminal)
+        self.infers_bounds = action_space is None or contents.infers_bounds
         self.env_spec, self._finals = contents.env_spec, np.flatnonzero(~live)
         self._said: set[str] = set()
 
@@ -114,6 +132,28 @@ class OfflineDataset:
             slots = slots_from_replay(replay, action_space)
         return cls(Contents("replay", slots, observation_space, action_space), "The replay")
 
+    @classmethod
+    def join(cls, datasets: Iterable["OfflineDataset"], *, rewards: bool = True) -> "OfflineDataset":
+        """The datasets' episodes, one after another. Bounds that were only inferred are inferred again.
+
+        Args:
+            datasets: With the same keys and shapes.
+            rewards: False drops the rewards, so that datasets with and without them can be joined.
+        """
+        require_flag(rewards=rewards)
+        parts = list(datasets) if isinstance(datasets, Iterable) else []
+        if not parts or not all(isinstance(part, OfflineDataset) for part in parts):
+            raise SettingError(f"join takes a list of datasets, not {datasets!r:.80}. Read files with load_dataset.")
+        name = " + ".join(dict.fromkeys(part.name for part in parts))
+        with blaming(name):
+            contents = joined_contents([part._contents for part in parts], [x.clips_actions for x in parts], rewards)
+        origins = [part.origin for part in parts]
+        lead = next((part for part in parts if on_disk(part.slots.obs)), parts[0])
+        dataset = lead._derived(contents, {"joined": origins, "rewards": rewards} if all(origins) else None)
+        dataset.name, dataset.clips_actions = name, any(part.clips_actions for part in parts)
+        dataset.assumptions = tuple(dict.fromkeys(text for part in parts for text in part.assumptions))
+        return dataset
+
     def __len__(self) -> int:
         return len(self.slots.live) - self.num_episodes
 
@@ -143,8 +183,18 @@ class OfflineDataset:
             return None
         return np.add.reduceat(self.slots.reward, self._finals - self.episode_lengths, dtype=np.float64)
 
+    @property
+    def is_streamed(self) -> bool:
+        """Whether its images are too large for the memory that it may use, so that a run reads them as it goes."""
+        return disk_bytes(self.slots.obs) > self.streaming.memory
+
+    @cached_property
+    def content_hash(self) -> str:
+        """Of its numbers, and of the files that hold its images, which are all read for this once."""
+        return content_hash(self.slots)
+
     def transitions(self) -> TransitionTable:
-        obs, action, reward, live, terminal = self.slots
+        obs, action, reward, live, terminal = in_memory(self.slots)
         now = np.flatnonzero(live)
         next_obs, truncated = tree_map(lambda x: x[now + 1], obs), ~live[now + 1] & ~terminal[now]
         obs, action, reward, terminal = tree_map(lambda x: x[now], (obs, action, reward, terminal))
@@ -161,13 +211,58 @@ class OfflineDataset:
             )
         count = min(max(round(fraction * self.num_episodes), 1), self.num_episodes - 1)
         chosen = np.random.default_rng(seed).permutation(self.num_episodes) < count
+        return self.filter(chosen), self.filter(~chosen)
 
-        def part(episodes: np.ndarray) -> OfflineDataset:
-            kept = np.repeat(episodes, self.episode_lengths + 1)
-            contents = self._contents._replace(slots=tree_map(lambda x: x[kept], self.slots))
-            return OfflineDataset(contents, self.name, self.assumptions)
+    def filter(self, keep: EpisodeFunction | Iterable[int]) -> "OfflineDataset":
+        """Some of the episodes, in their order.
 
-        return part(chosen), part(~chosen)
+        Args:
+            keep: The episodes' indices, a flag for each, or a function from an episode to whether it stays. That
+                episode has the fields of `transitions()`, an `index` and a `len()`.
+        """
+        with blaming(self.name):
+            if not (chosen := chosen_episodes(self.slots, keep)).any():
+                raise DatasetError(f"The filter keeps none of its {self.num_episodes:,} episodes. Loosen it.")
+        kept = np.repeat(chosen, self.episode_lengths + 1)
+        origin = self.origin and {"episodes": np.flatnonzero(chosen).tolist(), "of": self.origin}
+        return self._derived(self._contents._replace(slots=tree_map(lambda x: x[kept], self.slots)), origin)
+
+    def relabel(
+        self, *, reward: EpisodeFunction | None = None, terminated: EpisodeFunction | None = None
+    ) -> "OfflineDataset":
+        """The same steps with new rewards, new terminations or both. Each function takes an episode, as in `filter`.
+
+        Args:
+            reward: Gives a number for each step. The dataset need not have had rewards.
+            terminated: Gives a flag for each step. Nothing is bootstrapped after a flagged step, also in mid-episode.
+        """
+        functions = given(reward=reward, terminated=terminated)
+        if not functions or not all(map(callable, functions.values())):
+            raise SettingError("relabel takes reward=, terminated= or both, each a function of an episode.")
+        with blaming(self.name):
+            return self._derived(self._contents._replace(slots=relabelled(self.slots, reward, terminated)), None)
+
+    def map_observations(
+        self, function: Callable[[Tree], Any] | Mapping[str, Any], *, observation_space: gym.Space | None = None
+    ) -> "OfflineDataset":
+        """The same steps with other observations. Images that are on disk are mapped whenever they are read.
+
+        Args:
+            function: From a batch of observations, as tensors in the file's units, to the new batch. It must treat
+                each row alone, and the same every time. A dict gives a function for some keys, and keeps the others.
+            observation_space: That of the result. It is inferred if it is not given.
+        """
+        if not all(map(callable, tree_leaves(dict(function) if isinstance(function, Mapping) else function) or [None])):
+            raise SettingError(f"map_observations takes a function, or a dict of them, not {function!r:.80}.")
+        with blaming(self.name):
+            slots = self.slots._replace(obs=mapped_observations(self.slots.obs, function))
+        return self._derived(self._contents._replace(slots=slots, observation_space=observation_space), None)
+
+    def with_clipped_actions(self) -> "OfflineDataset":
+        """A copy whose actions a run clips to the bounds of its environment or policy, and does not refuse."""
+        dataset = self._derived(self._contents, self.origin and {"clipped": True, "of": self.origin})
+        dataset.clips_actions = True
+        return dataset
 
     def sample(
         self, n_or_indices: Any, *, chunk: int = 1, generator: torch.Generator | None = None, gamma: float = 0.99
@@ -185,7 +280,13 @@ class OfflineDataset:
         else:
             rows = self._checked_indices(n_or_indices)
         window = self._store.window(self._store.starts[rows], after=chunk)
-        return action_chunk(window, gamma)._replace(indices=rows)
+        batch = action_chunk(window, gamma)._replace(indices=rows)
+        if not self.is_streamed:
+            return batch
+        slots, places = torch.cat([batch.obs, batch.next_obs]).unique(return_inverse=True)  # in the files' order
+        frames = as_tensors(in_memory(tree_map(lambda x: x[slots.numpy()], self._encoded.obs)))
+        obs, next_obs = (tree_map(itemgetter(half), frames) for half in places.chunk(2))
+        return batch._replace(obs=obs, next_obs=next_obs)
 
     def for_training(
         self,
@@ -195,24 +296,43 @@ class OfflineDataset:
         input_rules: InputRules = "own-encoder",
     ) -> Offline:
         """The dataset in the training units of an environment that it must fit. It may share this one's memory."""
-        obs, action = tree_map(torch.from_numpy, self.fitted(observation_space, action_space)[:2])
-        reward, live, terminal = tree_map(torch.from_numpy, self.slots[2:])
+        return as_tensors(in_memory(self.encoded(observation_space, action_space, image_layout, input_rules)))
+
+    def encoded(
+        self,
+        observation_space: gym.Space,
+        action_space: gym.Space,
+        image_layout: ImageLayout = "auto",
+        input_rules: InputRules = "own-encoder",
+    ) -> Offline:
+        """The same, but images that are on disk stay there."""
+        obs, action = self.fitted(observation_space, action_space)[:2]
+        reward, live, terminal = as_tensors(self.slots[2:])
+
+        def encode(x: np.ndarray | DiskRows, encoder: Callable[[Tensor], Tensor]) -> Tensor | DiskRows:
+            if isinstance(x, DiskRows):
+                return x.converted(lambda rows: encoder(torch.from_numpy(rows)).numpy())
+            return encoder(torch.from_numpy(x)).contiguous()
+
+        ObservationCodec(observation_space, _CPU, image_layout, input_rules)  # whose refusals name the key
+        leaves = space_tree(observation_space)
+        encoders = tree_map(lambda leaf: ObservationCodec(leaf, _CPU, image_layout, input_rules).encode, leaves)
         return Offline(
-            tree_map(
-                Tensor.contiguous, ObservationCodec(observation_space, _CPU, image_layout, input_rules).encode(obs)
-            ),
-            ActionCodec(action_space, _CPU).encode(action),
+            tree_map(encode, obs, encoders),
+            ActionCodec(action_space, _CPU).encode(as_tensors(action)),
             None if reward is None else torch.where(live, reward.float(), 0),
             live,
             terminal,
         )
 
-    def fitted(self, observation_space: gym.Space, action_space: gym.Space) -> Slots:
+    def fitted(self, observation_space: gym.Space, action_space: gym.Space, remedy: str = CHECK_OR_CLIP) -> Slots:
         """The slots with these spaces' keys and shapes, or an error that says why they do not fit."""
         with blaming(self.name):
             obs = conformed("observations", self.slots.obs, observation_space, self.slots.live)
             action = conformed("actions", self.slots.action, action_space, self.slots.live)
-            require_in_range(action, action_space, self.slots.live)
+            if self.clips_actions:
+                action = clipped(action, action_space)
+            require_in_range(action, action_space, self.slots.live, remedy)
         self._warn_once(unit_doubts(obs, observation_space))
         return self.slots._replace(obs=obs, action=action)
 
@@ -227,13 +347,25 @@ class OfflineDataset:
                 self._said.add(doubt)
                 warn(f"{self.name}: {doubt}")
 
+    def _derived(self, contents: Contents, origin: Origin | None) -> "OfflineDataset":
+        dataset = OfflineDataset(contents, self.name, self.assumptions)
+        dataset.origin, dataset.streaming, dataset.clips_actions = origin, self.streaming, self.clips_actions
+        return dataset
+
     @property
     def _contents(self) -> Contents:
-        return Contents(self.format, self.slots, self.observation_space, self.action_space, self.env_spec)
+        spaces = self.observation_space, self.action_space
+        return Contents(self.format, self.slots, *spaces, self.env_spec, self.infers_bounds)
+
+    @cached_property
+    def _encoded(self) -> Offline:
+        return self.encoded(self.observation_space, self.action_space)
 
     @cached_property
     def _store(self) -> FrozenStore:
-        return Store.from_dataset(self.for_training(self.observation_space, self.action_space), _CPU, copy=False)
+        """If the dataset is streamed, each observation here is the number of its slot."""
+        numbers = {"obs": torch.arange(len(self.slots.live))} if self.is_streamed else {}
+        return Store.from_dataset(as_tensors(in_memory(self._encoded._replace(**numbers))), _CPU, copy=False)
 
     def _checked_indices(self, indices: Any) -> Tensor:
         rows = indices.numpy(force=True) if isinstance(indices, Tensor) else np.asarray(indices)

@@ -16,7 +16,7 @@ def unit_doubts(obs: Tree, space: gym.Space) -> Iterator[str]:
     """Conformed images on another scale than their space's, and whole numbers that would be rounded."""
     leaves = tree_leaves(space_tree(space))
     for (name, x), leaf in zip(tree_items(obs, "observations"), leaves, strict=True):
-        if not isinstance(leaf, Box) or x.dtype == np.uint8:
+        if not isinstance(leaf, Box) or x.dtype == np.uint8 or not isinstance(x, np.ndarray):
             continue
         if x.ndim > 3 and (top := leaf.high.max()) in (1, 255):
             most = x.max()

@@ -6,12 +6,14 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from hotloop.data.checks import LARGEST
 from hotloop.errors import DatasetError
+from hotloop.replay.on_disk import DiskRows
 from hotloop.spaces.actions import UNBOUNDED
 from hotloop.spaces.structure import Leaf, space_tree, tree_space
 from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
 
 SLACK = 1e-3  # of an action's range: this far past a bound is rounding, even in half precision
 MOST_CATEGORIES = 2**16  # whole numbers spread wider than this are quantities
+CHECK_OR_CLIP = "Check the environment, rescale them, or load them with clip_actions=True."
 
 
 def inferred_observation_space(obs: Tree) -> gym.Space:
@@ -63,6 +65,9 @@ def conformed(name: str, arrays: Tree, space: gym.Space, live: np.ndarray | None
             return {key: conform(f"{path}/{key}", x[key], part[key]) for key in part}
         if isinstance(part, tuple) and isinstance(x, tuple) and len(x) == len(part):
             return tuple(conform(f"{path}/{i}", x[i], part[i]) for i in range(len(x)))
+        if isinstance(part, Leaf) and isinstance(x, DiskRows):
+            is_alike = (x.shape[1:], x.dtype) == (part.shape, part.dtype)
+            return x if is_alike else x.converted(lambda rows: conformed(path, rows, part))
         if (
             isinstance(part, Leaf)
             and isinstance(x, np.ndarray)
@@ -122,7 +127,7 @@ def _extremes(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     return np.array(low), np.array(high)
 
 
-def require_in_range(action: Tree, space: gym.Space, live: np.ndarray) -> None:
+def require_in_range(action: Tree, space: gym.Space, live: np.ndarray, remedy: str = CHECK_OR_CLIP) -> None:
     """Refuse conformed actions that pass a Box's bounds by more than rounding."""
     for (name, x), leaf in zip(tree_items(action, "actions"), tree_leaves(space_tree(space)), strict=True):
         if not isinstance(leaf, Box):
@@ -132,7 +137,7 @@ def require_in_range(action: Tree, space: gym.Space, live: np.ndarray) -> None:
         if (wrong := (x < low - slack) | (x > high + slack)).any():
             raise DatasetError(
                 f"{_first(name, x, wrong, live)}, outside {leaf}; in all they run from {x.min():g} to "
-                f"{x.max():g}. Check the environment, rescale them, or load them with clip_actions=True."
+                f"{x.max():g}. {remedy}"
             )
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from gymnasium.spaces import Dict
@@ -12,18 +12,31 @@ from gymnasium.spaces import Dict
 from hotloop.data.arrow import is_parquet
 from hotloop.data.checks import blaming, expanded, listing, parsing, require_downloaded
 from hotloop.data.dataset import OfflineDataset
+from hotloop.data.files import PARTIAL
 from hotloop.data.fit import clipped
-from hotloop.data.formats import d3rlpy, d4rl, diffusion_policy, imitation, minari, ogbench, robomimic, stable_baselines
+from hotloop.data.formats import (
+    d3rlpy,
+    d4rl,
+    diffusion_policy,
+    imitation,
+    lerobot,
+    minari,
+    ogbench,
+    robomimic,
+    stable_baselines,
+)
 from hotloop.data.formats.unread import refuse_known_format
 from hotloop.data.hdf5 import Hdf5Source
 from hotloop.data.keys import KeyChoice, ObsKeys
+from hotloop.data.origin import Origin
 from hotloop.data.request import Contents, EpisodeEnds, Request
 from hotloop.data.sources import Budget, MemorySource, NpzSource, Source
-from hotloop.data.target import opened
+from hotloop.data.target import Target, opened
 from hotloop.data.zarr import ZarrSource, is_zarr
 from hotloop.envs import EnvLike
 from hotloop.errors import DatasetError, SettingError, warn
-from hotloop.settings import given, require_count, require_flag
+from hotloop.replay.on_disk import Streaming
+from hotloop.settings import given, require_choice, require_count, require_flag
 
 # The order matters: d3rlpy's and OGBench's files have D4RL's keys too.
 _READERS = (minari, robomimic, d3rlpy, stable_baselines, imitation, ogbench, d4rl)
@@ -44,42 +57,117 @@ def load_dataset(
     shifted: bool | None = None,
     clip_actions: bool = False,
     max_bytes: int | None = None,
+    memory: int = Streaming().memory,
+    refresh: int = Streaming().refresh,
 ) -> OfflineDataset:
     """Read a file, a folder, a local Minari id, or a dict of arrays under one of the formats' keys.
 
-    `env` is checked against the data, and supplies what the file lacks: spaces, the time limit, and OGBench's
-    rewards. `obs_keys` picks parts of a Dict observation; vectors are joined in that order, unless `env` has a
-    Dict too. A dict renames them, as in `{"pixels": "img", "agent_pos": "state[:2]"}`.
-    `subset` names one of robomimic's masks. `time_limit`, `episode_ends` and `split_at_terminals`
-    settle what a file leaves open about its episodes' ends; a warning says when they would matter.
-    `shifted` says whether observations (LIBERO's) or rewards (d3rlpy's before 1.1) are a row off their actions.
-    `max_bytes` replaces the limit on the unpacked size.
+    Args:
+        path: Where the dataset is.
+        env: Is checked against the data, and supplies what the file lacks: spaces, the time limit, and OGBench's
+            rewards.
+        obs_keys: Picks parts of a Dict observation. A list's vectors are joined in that order, unless `env` has a
+            Dict too. A dict renames them, as in `{"pixels": "img", "agent_pos": "state[:2]"}`.
+        subset: One of robomimic's masks. For LeRobot, a split, a task, or episodes' numbers such as `"0:10,12"`.
+        time_limit: With the next two, settles what a file leaves open about its episodes' ends. A warning says when
+            they would matter.
+        episode_ends: How to take an end that could be a termination or a time-out.
+        split_at_terminals: Whether D4RL's `terminals` end an episode.
+        shifted: Whether observations (LIBERO's) or rewards (d3rlpy's before 1.1) are a row off their actions.
+        clip_actions: Clips actions to their space, where they would be refused.
+        max_bytes: Replaces the limit on the unpacked size of what is read at once.
+        memory: The bytes that a run may hold of a LeRobot or zarr dataset's images. More than that are streamed.
+        refresh: How many steps of a streamed dataset are read from the disk for each update.
     """
-    keys = None if obs_keys is None else KeyChoice.of(obs_keys)
-    require_count(1, **given(time_limit=time_limit, max_bytes=max_bytes))
-    require_flag(clip_actions=clip_actions, **given(split_at_terminals=split_at_terminals, shifted=shifted))
-    if episode_ends not in get_args(EpisodeEnds):
-        raise SettingError(f"episode_ends must be one of {get_args(EpisodeEnds)}, not {episode_ends!r}.")
     if not isinstance(path, str | os.PathLike | Mapping):
         raise DatasetError(f"Expected a path or a dict of arrays, not a {type(path).__name__}. {_OTHERWISE}")
-    name = "The arrays" if isinstance(path, Mapping) else str(path)
-    with opened(env) as target, blaming(name):
-        request = Request(target, keys, time_limit, episode_ends, split_at_terminals, shifted, subset, max_bytes)
+    options = _Options(
+        obs_keys,
+        subset,
+        time_limit,
+        episode_ends,
+        split_at_terminals,
+        shifted,
+        clip_actions,
+        max_bytes,
+        memory,
+        refresh,
+    ).checked()
+    with opened(env) as target:
+        dataset = _load(path, target, options)
+    for assumption in dataset.assumptions:
+        warn(f"{dataset.name}: {assumption}")
+    return dataset
+
+
+def load_again(origin: Origin) -> OfflineDataset:
+    """The dataset that has this origin, as its files are now. What was assumed is not said again."""
+    if "path" in origin:
+        return _load(origin["path"], Target.from_json(origin["env"]), _Options(**origin["options"]).checked())
+    if "joined" in origin:
+        return OfflineDataset.join(map(load_again, origin["joined"]), rewards=origin["rewards"])
+    whole = load_again(origin["of"])
+    return whole.with_clipped_actions() if "clipped" in origin else whole.filter(origin["episodes"])
+
+
+class _Options(NamedTuple):
+    obs_keys: ObsKeys | None
+    subset: str | None
+    time_limit: int | None
+    episode_ends: EpisodeEnds
+    split_at_terminals: bool | None
+    shifted: bool | None
+    clip_actions: bool
+    max_bytes: int | None
+    memory: int
+    refresh: int
+
+    def checked(self) -> "_Options":
+        """The result shares no list with the user."""
+        counts = given(time_limit=self.time_limit, max_bytes=self.max_bytes)
+        require_count(1, memory=self.memory, refresh=self.refresh, **counts)
+        flags = given(split_at_terminals=self.split_at_terminals, shifted=self.shifted)
+        require_flag(clip_actions=self.clip_actions, **flags)
+        require_choice(get_args(EpisodeEnds), episode_ends=self.episode_ends)
+        if not isinstance(self.subset, str | None):
+            raise SettingError(f"subset must be a text, such as 'train' or '0:10,12', not {self.subset!r:.80}.")
+        if self.obs_keys is None:
+            return self
+        keys = KeyChoice.of(self.obs_keys)
+        return self._replace(obs_keys=keys.entries if keys.is_renaming else tuple(keys.entries))
+
+    def request(self, target: Target) -> Request:
+        keys = None if self.obs_keys is None else KeyChoice.of(self.obs_keys)
+        ends = self.time_limit, self.episode_ends, self.split_at_terminals
+        return Request(target, keys, *ends, self.shifted, self.subset, self.max_bytes)
+
+
+def _load(path: str | os.PathLike[str] | Mapping[str, Any], target: Target, options: _Options) -> OfflineDataset:
+    name, request = "The arrays" if isinstance(path, Mapping) else str(path), options.request(target)
+    with blaming(name):
         contents = _read(path, request)
-        if subset is not None and contents.format != "robomimic":
-            raise DatasetError(f"Only robomimic files have subsets, and this is {contents.format}. Leave subset out.")
-        if shifted and contents.format not in ("robomimic", "d3rlpy"):
+        if options.subset is not None and not contents.format.startswith(("robomimic", "LeRobot")):
+            raise DatasetError(
+                f"Only robomimic files and LeRobot datasets have subsets, and this is {contents.format}. "
+                "Leave subset out, and use the dataset's filter()."
+            )
+        if options.shifted and contents.format not in ("robomimic", "d3rlpy"):
             raise DatasetError(f"The rows of {contents.format} files are never shifted. Leave shifted out.")
         contents = _completed(contents, request)
-    if clip_actions and target.action_space is not None:  # its bounds may be tighter than the file's
+    if options.clip_actions and target.action_space is not None:  # its bounds may be tighter than the file's
         contents = contents._replace(action_space=target.action_space)
     dataset = OfflineDataset(contents, name, request.assumptions)
-    if clip_actions:
+    dataset.streaming = Streaming(int(options.memory), int(options.refresh))
+    if options.clip_actions:
         dataset.slots = dataset.slots._replace(action=clipped(dataset.slots.action, dataset.action_space))
+        dataset.clips_actions = dataset.infers_bounds  # the true bounds are still to come
     if target.observation_space is not None and target.action_space is not None:
         dataset.fitted(target.observation_space, target.action_space)
-    for assumption in dataset.assumptions:
-        warn(f"{name}: {assumption}")
+    needs_the_env = contents.format == "OGBench" and target.env is not None  # for its rewards
+    if not isinstance(path, Mapping) and not needs_the_env:
+        place = expanded(path)
+        place = place if place.exists() else minari.root() / place
+        dataset.origin = {"path": str(place.absolute()), "options": options._asdict(), "env": target.to_json()}
     return dataset
 
 
@@ -112,14 +200,20 @@ def _read(given_path: str | os.PathLike[str] | Mapping[str, Any], request: Reque
 
 
 def _read_folder(folder: Path, request: Request) -> Contents:
+    if lerobot.recognises(folder):
+        return lerobot.read(folder, request)
     if files := imitation.table_files(folder):
         return imitation.read_files(files, request)
     with parsing("The folder"):
         names = sorted(file.name for file in folder.iterdir())
+        if {"data", "videos"} <= set(names) or any(folder.glob("data/chunk-*")):
+            raise DatasetError(f"This is a LeRobot dataset, but 'meta/info.json' is missing. {PARTIAL}.")
+        for inner in sorted(folder.glob("snapshots/*"))[:1]:
+            raise DatasetError(f"This is a folder of Hugging Face's cache. Give one of its snapshots, such as {inner}.")
         refuse_known_format([*names, *(file.relative_to(folder).as_posix() for file in folder.glob("meta*/*"))])
     raise DatasetError(
-        f"This folder is not a Minari dataset, nor a table of the imitation library: it holds {listing(names)}. "
-        "Give a dataset's own folder or file."
+        f"This folder is not a Minari dataset, nor LeRobot's, zarr's or the imitation library's: it holds "
+        f"{listing(names)}. Give a dataset's own folder or file."
     )
 
 
@@ -160,4 +254,5 @@ def _completed(contents: Contents, request: Request) -> Contents:
         target.observation_space if space is None else space,
         target.action_space if contents.action_space is None else contents.action_space,
         contents.env_spec or target.spec_json,
+        contents.infers_bounds,
     )

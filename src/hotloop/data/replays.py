@@ -12,7 +12,7 @@ from hotloop.errors import DatasetError, warn
 from hotloop.kernels.layout import TERMINAL
 from hotloop.replay.chunks import ChunkReplay
 from hotloop.replay.prioritized import PrioritizedReplay
-from hotloop.replay.store import FrozenStore, Store
+from hotloop.replay.store import FrozenStore, Store, StreamedStore
 from hotloop.replay.transitions import TransitionReplay
 from hotloop.spaces import ActionCodec
 from hotloop.trees import tree_map
@@ -56,6 +56,8 @@ def _from_fields(replay: PrioritizedReplay) -> Slots:
 
 
 def _from_dataset(store: FrozenStore) -> Slots:
+    if isinstance(store, StreamedStore):
+        raise DatasetError("Its dataset is streamed from disk. Use that dataset itself.")
     fields, flags = store.fields.tensors, store.lanes.flags
     slots = (
         fields["obs"],

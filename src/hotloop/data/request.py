@@ -22,6 +22,7 @@ class Contents(NamedTuple):
     observation_space: gym.Space | None = None
     action_space: gym.Space | None = None
     env_spec: str | None = None  # Gymnasium's JSON. It is kept as text, and never built
+    infers_bounds: bool = False  # whether `action_space` only follows from the data
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,14 @@ class Request:
     max_bytes: int | None
     assumptions: list[str] = field(default_factory=list)
 
+    @property
+    def chooses_keys(self) -> bool:
+        return self.obs_keys is not None or isinstance(self.target.observation_space, Dict)
+
     def chosen(self, obs: Tree) -> Tree:
         """The wanted keys of an observation, or of the names of its arrays, so that the rest is never read."""
         space = self.target.observation_space
-        if self.obs_keys is None and not (isinstance(space, Dict) and isinstance(obs, dict)):
+        if self.obs_keys is None and not (self.chooses_keys and isinstance(obs, dict)):
             return obs
         if not isinstance(obs, dict):
             raise DatasetError("Its observations have no keys to choose from. Leave obs_keys out.")
@@ -66,3 +71,15 @@ class Request:
                 "confirm that, give time_limit, or episode_ends='terminated' or 'truncated'."
             )
         return early
+
+    def terminated_without_flags(self, lengths: np.ndarray, has_rewards: bool, unclear: int = 0) -> np.ndarray:
+        """The same for demonstrations, which end when their maker stops. `unclear` counts them, if not all are such."""
+        if self.episode_ends != "auto" or self.time_limit:
+            return self.terminated_by_length(lengths)
+        if has_rewards:
+            self.assumptions.append(
+                f"It does not say that {unclear or len(lengths):,} episode(s) terminated, so they were taken as cut "
+                "off, and their last reward is not learned from. To change or confirm that, give time_limit, or "
+                "episode_ends='terminated' or 'truncated'."
+            )
+        return np.zeros(len(lengths), bool)

@@ -7,6 +7,7 @@ import numpy as np
 
 from hotloop.data.checks import column, count_rows, flags
 from hotloop.errors import DatasetError
+from hotloop.replay.on_disk import DiskRows, concatenated
 from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
 
 EMPTY = "There is not one whole transition. An episode needs a step and the observation after it."
@@ -17,6 +18,7 @@ class Slots(NamedTuple):
     """`hotloop.contract.Offline` as NumPy arrays in the file's units: each episode ends in one slot that is not live.
 
     That slot repeats the last action. Its reward is 0, unless it is a row whose successor the file did not keep.
+    An image may be `DiskRows` in place of an array.
     """
 
     obs: Tree
@@ -60,7 +62,9 @@ def slots_from_rows(
     def extended(rows: np.ndarray, filler: np.ndarray | int = 0) -> np.ndarray:
         return np.insert(rows, last + 1, filler, axis=0)
 
-    def with_finals(rows: np.ndarray, successors: np.ndarray) -> np.ndarray:
+    def with_finals(rows: np.ndarray, successors: np.ndarray) -> np.ndarray | DiskRows:
+        if isinstance(rows, DiskRows):  # no format with such rows keeps successors
+            return rows[extended(np.arange(len(rows)), last)]
         finals = successors[last]
         with np.errstate(all="ignore"):
             fits = rows.dtype in (np.float32, np.float64) or np.array_equal(finals.astype(rows.dtype), finals)
@@ -78,7 +82,7 @@ def slots_from_rows(
 
 def jumps(obs: Tree, next_obs: Tree) -> np.ndarray:
     """The rows whose successor is not the next row's observation."""
-    _require_same_outline("The next observations", next_obs, "the observations", obs)
+    require_same_outline("The next observations", next_obs, "the observations", obs)
     jumped = np.zeros(count_rows(obs), bool)
 
     def compare(now: np.ndarray, after: np.ndarray) -> None:
@@ -104,7 +108,7 @@ def slots_from_episodes(episodes: Iterable[Episode]) -> Slots:
         if not (parts := _pieces(episode)):
             continue
         first = first or episode
-        _require_same_outline(episode.name, _fields(episode), first.name, _fields(first))
+        require_same_outline(episode.name, _fields(episode), first.name, _fields(first))
         pieces += parts
     if not pieces:
         raise DatasetError(EMPTY)
@@ -112,7 +116,7 @@ def slots_from_episodes(episodes: Iterable[Episode]) -> Slots:
 
 
 def joined(pieces: list[Slots]) -> Slots:
-    return tree_map(lambda *arrays: np.concatenate(arrays), *pieces)
+    return tree_map(lambda *arrays: concatenated(arrays), *pieces)
 
 
 def _pieces(episode: Episode) -> list[Slots]:
@@ -131,7 +135,7 @@ def _pieces(episode: Episode) -> list[Slots]:
     body = Slots(_rows(obs, slice(steps)), action, reward, np.ones(steps, bool), np.zeros(steps, bool))
     body.terminal[-len(terminal) :] = terminal
     if final is not None:
-        _require_same_outline(f"The final observation of {name}", final, "its others", obs)
+        require_same_outline(f"The final observation of {name}", final, "its others", obs)
     elif seen > steps or terminal[-1]:
         final = _rows(obs, slice(-1, None))
     else:
@@ -163,7 +167,7 @@ def _fields(episode: Episode) -> Tree:
     return {"observations": episode.obs, "actions": episode.action, "rewards": episode.reward}
 
 
-def _require_same_outline(name: str, tree: Tree, other_name: str, other: Tree) -> None:
+def require_same_outline(name: str, tree: Tree, other_name: str, other: Tree) -> None:
     mine, theirs = (dict(tree_items(arrays, "row")) for arrays in (tree, other))
     shapes = [{path: x.shape[1:] for path, x in arrays.items()} for arrays in (mine, theirs)]
     if shapes[0] != shapes[1]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from hotloop.envs import EnvLike, TensorEnv
 from hotloop.envs.sharing import borrowed
 from hotloop.envs.singles import SingleEnvs
+from hotloop.spaces.structure import space_from_json, space_to_json
 
 
 class Target(NamedTuple):
@@ -19,20 +20,27 @@ class Target(NamedTuple):
     observation_space: gym.Space | None = None
     action_space: gym.Space | None = None
     env: gym.Env | None = None
+    time_limit: int | None = None
 
     @classmethod
     def of(cls, batch: TensorEnv) -> "Target":
-        return cls(
-            batch.observation_space, batch.action_space, batch.envs[0] if isinstance(batch, SingleEnvs) else None
-        )
+        env = batch.envs[0] if isinstance(batch, SingleEnvs) else None
+        limit = env.spec.max_episode_steps if env is not None and env.spec else None
+        return cls(batch.observation_space, batch.action_space, env, limit)
+
+    def to_json(self) -> dict[str, Any]:
+        """All but the environment itself."""
+        spaces = [None if space is None else space_to_json(space) for space in self[:2]]
+        return {"spaces": spaces, "time_limit": self.time_limit}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Target":
+        observations, actions = (None if space is None else space_from_json(space) for space in saved["spaces"])
+        return cls(observations, actions, None, saved["time_limit"])
 
     @property
     def spec(self) -> EnvSpec | None:
         return None if self.env is None else self.env.spec
-
-    @property
-    def time_limit(self) -> int | None:
-        return self.spec.max_episode_steps if self.spec else None
 
     @property
     def spec_json(self) -> str | None:

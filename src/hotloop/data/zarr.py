@@ -4,20 +4,23 @@ import json
 import math
 import zipfile
 from collections.abc import Iterator
-from functools import cached_property
-from itertools import product
+from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from hotloop.data.checks import DAMAGED, parsing, require_downloaded
+from hotloop.data.checks import DAMAGED, blaming, numbers, parsing, require_downloaded
+from hotloop.data.files import File, digest_of
 from hotloop.data.sources import Budget, Declared, Source
 from hotloop.errors import DatasetError
+from hotloop.replay.on_disk import Column, Cursor, Reading
 from hotloop.system.extras import import_extra
+from hotloop.trees import Tree
 
 _GROUP_FILES, _ARRAY_FILES = (".zgroup", "zarr.json"), (".zarray", "zarr.json")
 _MAX_METADATA_BYTES = 2**20
+_ROWS_TO_JUDGE_BY = 4
 # These only turn bytes into numbers. Others, such as pickle, run code, or come from whichever package claims the name.
 _CODECS = {
     *("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta", "bitround", "quantize"),
@@ -40,8 +43,10 @@ class ZarrSource(Source):
         with parsing("The zarr store"):
             if path.is_dir():
                 files = (file for file in path.rglob("*") if file.is_file())
-                self.sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in files}
+                self.files = {x.name: x for x in (File.at(x, x.relative_to(path).as_posix()) for x in files)}
+                self.sizes = {name: file.stamp[0] for name, file in self.files.items()}
             else:
+                self.files = {"": File.at(path, path.name)}
                 self.sizes = {member.filename: member.file_size for member in self._archive.infolist()}
                 top = min((name for name in self.sizes if PurePosixPath(name).name in _GROUP_FILES), key=len)
                 self.root = top.removesuffix(PurePosixPath(top).name)  # a zipped folder has its own name in front
@@ -60,12 +65,17 @@ class ZarrSource(Source):
         return self.arrays[name].read(...)
 
     def open_file(self, name: str) -> Any:
-        return (self.path / name).open("rb") if self.path.is_dir() else self._archive.open(name)
+        path = self.unchanged(name)
+        return self._archive.open(name) if "" in self.files else path.open("rb")
+
+    def unchanged(self, name: str) -> Path:
+        """The file that holds `name`: its own, or the archive."""
+        return (self.files.get("") or self.files[name]).unchanged()
 
     @cached_property
     def store(self) -> Any:
         storage = import_extra("zarr.storage", "robot", "A zarr store")
-        if self.path.is_dir():
+        if "" not in self.files:
             return storage.LocalStore(self.path, read_only=True)
         return storage.ZipStore(self.path, mode="r")
 
@@ -108,10 +118,14 @@ class ZarrArray:
                     require_downloaded(f"'{file}'", stream.read(64))
             raise
 
-    def chunk_files(self) -> Iterator[str]:
-        counts = [-(-size // chunk) for size, chunk in zip(self.declared.shape, self.chunks, strict=True)]
-        keys = map(self._opened.metadata.encode_chunk_key, product(*map(range, counts)))
-        return (f"{self.source.root}{self.name}/{key}" for key in keys)
+    def chunk_files(self, start: int = 0, stop: int | None = None) -> Iterator[str]:
+        """Those that hold some of these rows."""
+        shape = self.declared.shape if stop is None else (stop, *self.declared.shape[1:])
+        counts = [-(-size // chunk) for size, chunk in zip(shape, self.chunks, strict=True)]
+        first = start and start // self.chunks[0] * math.prod(counts[1:])
+        for number in range(first, math.prod(counts)):
+            key = self._opened.metadata.encode_chunk_key(tuple(map(int, np.unravel_index(number, counts))))
+            yield f"{self.source.root}{self.name}/{key}"
 
     def first_missing_chunk(self) -> str | None:
         """zarr fills in such a chunk without a word, as it leaves out those that hold only the fill value."""
@@ -125,6 +139,51 @@ class ZarrArray:
         self.source.budget.require_room(math.prod(self.chunks) * self.declared.dtype.itemsize, self.name)
         zarr = import_extra("zarr", "robot", "A zarr store")
         return zarr.open_array(self.source.store, path=self.source.root + self.name, mode="r", zarr_format=self.version)
+
+
+class ZarrImages(Column):
+    """Diffusion Policy keeps pixels as floats from 0 to 255. Those are given as bytes."""
+
+    def __init__(self, array: ZarrArray) -> None:
+        self.array, self.shape, self.dtype = array, array.declared.shape, array.declared.dtype.newbyteorder("=")
+        rows = np.unique(np.linspace(0, self.shape[0] - 1, _ROWS_TO_JUDGE_BY).astype(int)).tolist()
+        if self.dtype.kind == "f" and _are_pixels(np.stack([array.read(row) for row in rows])):
+            self.dtype = np.dtype(np.uint8)
+
+    def open(self, reading: Reading) -> Cursor:
+        size, chunk = self.array.chunks[0], lru_cache(1)(self._chunk)
+
+        def read(start: int, stop: int) -> np.ndarray:
+            firsts = range(start - start % size, stop, size)
+            return np.concatenate([chunk(first)[max(0, start - first) : stop - first] for first in firsts])
+
+        return read
+
+    def fingerprint(self) -> Tree:
+        def digest(name: str) -> str:
+            with parsing(f"'{name}'"), self.array.source.open_file(name) as stream:
+                return digest_of(stream)
+
+        return [digest(name) for name in self.array.chunk_files()]
+
+    def _chunk(self, first: int) -> np.ndarray:
+        stop = min(first + self.array.chunks[0], self.shape[0])
+        for name in self.array.chunk_files(first, stop):
+            self.array.source.unchanged(name)
+        with blaming(str(self.array.source.path)):
+            stored = numbers(f"{self.array.name}[{first}:{stop}]", self.array.read(slice(first, stop)))
+            with np.errstate(invalid="ignore"):
+                images = stored.astype(self.dtype, copy=False)
+            if images is not stored and not np.array_equal(images, stored):
+                raise DatasetError(
+                    f"'{self.array.name}' holds whole numbers from 0 to 255, but others in rows {first:,} to {stop:,}. "
+                    "Store all its images on one scale."
+                )
+        return images
+
+
+def _are_pixels(images: np.ndarray) -> bool:
+    return bool(1 < images.max() <= 255 and images.min() >= 0 and not (images % 1).any())
 
 
 def _codec_names(codecs: list[Any]) -> Iterator[str]:

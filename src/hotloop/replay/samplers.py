@@ -35,8 +35,7 @@ class Uniform(DeviceModule):
     def draw(self, rows: int) -> Draw:
         store: Store = vars(self)["store"]
         if isinstance(store, FrozenStore):
-            chosen = torch.randint(len(store.starts), (rows,), device=store.device, generator=self.generator)
-            return Draw(store.starts[chosen], torch.ones(rows, device=store.device))
+            return Draw(store.draw(rows, self.generator), torch.ones(rows, device=store.device))
         uniforms = torch.rand(rows, dtype=torch.float64, device=store.device, generator=self.generator)
         return Draw(*store.kernels.draw_uniform(store.lanes, uniforms, self.empty_draw.count))
 

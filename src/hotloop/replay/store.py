@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,9 @@ from hotloop.kernels.layout import LIVE, MAX_AGE, TERMINAL, Ending, Lanes, SumTr
 from hotloop.losses import generalized_advantages
 from hotloop.replay.budget import fit_capacity, row_bytes
 from hotloop.replay.episodes import EpisodeIndex
+from hotloop.replay.on_disk import DiskRows, on_disk
 from hotloop.replay.resizing import rearranged
+from hotloop.replay.stream import Stream
 from hotloop.trees import Tree, tree_copy, tree_map
 
 _SLOT_BYTES = 6  # a slot's reward, flags and age
@@ -69,8 +72,11 @@ class Store(DeviceModule):
 
     @staticmethod
     def from_dataset(dataset: Offline, device: torch.device, *, copy: bool = True) -> "FrozenStore":
-        """A store that is only read. Without `copy`, it may share the dataset's memory."""
-        return FrozenStore(dataset, device, copy)
+        """A store that is only read. Without `copy`, it may share the dataset's memory.
+
+        Images that the dataset has left on disk are streamed. `take`, `window` and the samplers work as ever.
+        """
+        return StreamedStore(dataset, device, copy) if on_disk(dataset.obs) else FrozenStore(dataset, device, copy)
 
     def __len__(self) -> int:
         """How many transitions it holds. This reads the device."""
@@ -191,7 +197,7 @@ class FrozenStore(Store):
     def __init__(self, dataset: Offline, device: torch.device, copy: bool) -> None:
         DeviceModule.__init__(self)
         slots = len(dataset.live)
-        slot_bytes = row_bytes(tree_map(lambda x: x[0], (dataset.obs, dataset.action))) + _SLOT_BYTES + 8
+        slot_bytes = row_bytes(tree_map(lambda x: x[:1], (dataset.obs, dataset.action))) + _SLOT_BYTES + 8
         if copy:
             fit_capacity(slots, lambda count: count * slot_bytes, device, setting="dataset")
         fields = {"obs": dataset.obs, "action": dataset.action}
@@ -208,6 +214,10 @@ class FrozenStore(Store):
 
     def add(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("A dataset's store is only read. Add steps to a Store of their own.")
+
+    def draw(self, rows: int, generator: torch.Generator | None) -> Tensor:
+        """Live slots, each drawn on its own."""
+        return self.starts[torch.randint(len(self.starts), (rows,), device=self.device, generator=generator)]
 
     def reindex(self) -> None:
         self.starts.copy_(self.lanes.flags.nonzero()[:, 0])
@@ -226,6 +236,38 @@ class FrozenStore(Store):
         if (live := state.pop(f"{prefix}fields.tree/live", None)) is not None:
             state[f"{prefix}flags"] = _flags(live, state.pop(f"{prefix}fields.tree/terminal"))
             state[f"{prefix}rewards"] = state.pop(f"{prefix}fields.tree/reward", torch.zeros(live.shape))
+
+
+class StreamedStore(FrozenStore):
+    """A dataset whose images pass through a `Stream`. All else is resident, and the slots are the whole dataset's.
+
+    Only the images of drawn slots, and of their windows, are at hand. In `fields`, an image has no rows.
+    """
+
+    def __init__(self, dataset: Offline, device: torch.device, copy: bool) -> None:
+        def resident(x: Tensor | DiskRows) -> Tensor:
+            return torch.from_numpy(np.empty((0, *x.shape[1:]), x.dtype)) if isinstance(x, DiskRows) else x
+
+        super().__init__(dataset._replace(obs=tree_map(resident, dataset.obs)), device, copy)
+        self.stream = Stream(on_disk(dataset.obs), dataset.live.numpy(), device)
+
+    def draw(self, rows: int, generator: torch.Generator | None) -> Tensor:
+        return self.stream.draw(rows, generator)
+
+    def take(self, name: str, slots: Tensor) -> Tree:
+        if name != "obs":
+            return super().take(name, slots)
+        rings, rows, flat = iter(self.stream.ring), self.stream.rows_of(slots).flatten(), slots.flatten().contiguous()
+
+        def taken(field: Tensor) -> Tensor:
+            values = self.kernels.take(field, flat) if len(field) else self.kernels.take(next(rings), rows)
+            return values.unflatten(0, slots.shape)
+
+        return tree_map(taken, self.fields.tensors["obs"])
+
+    def window(self, indices: Tensor, *, before: int = 0, after: int = 0) -> Window:
+        self.stream.require_reach(before, after)
+        return super().window(indices, before=before, after=after)
 
 
 def _ages(flags: Tensor) -> Tensor:

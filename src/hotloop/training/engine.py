@@ -22,6 +22,7 @@ from hotloop.graphs.faults import check_faults
 from hotloop.graphs.shortcuts import takes_shortcuts
 from hotloop.io.descriptions import Task, input_rules_for
 from hotloop.replay.hindsight import require_goal_keys
+from hotloop.replay.on_disk import on_disk
 from hotloop.replay.rollout import Rollout
 from hotloop.spaces.images import ImageLayout, InputRules
 from hotloop.system.ranks import Ranks
@@ -30,7 +31,9 @@ from hotloop.training.collector import Collector
 from hotloop.training.env_identity import describe_env
 from hotloop.training.meters import Totals, add_totals
 from hotloop.training.mode import Mode
-from hotloop.training.shards import SavedShard, shard_of
+from hotloop.training.named_dataset import NamedDataset
+from hotloop.training.shards import SavedShard, shard_of, spaces_without_env
+from hotloop.training.streaming import StreamingUpdater
 from hotloop.training.updater import Updater
 
 _LONGEST_LOOK_AHEAD = 200_000  # batches of steps
@@ -76,11 +79,13 @@ class Engine:
             rules = saved_task.input_rules if saved_task else input_rules_for(algorithm)
             self.goals = self._goal_task(algorithm, has_rewards, image_layout, rules)
             start = check_start(self.env, self.env.reset(derive_seed(self.seed, "env", 0))) if self.env else None
-            source = self.env or dataset
-            assert source is not None
+            if self.env is not None:
+                spaces = self.env.observation_space, self.env.action_space
+            else:
+                assert dataset is not None
+                spaces = spaces_without_env(dataset, saved_task)
             self.task = Task(
-                source.observation_space,
-                source.action_space,
+                *spaces,
                 masked=bool(start and start[1] is not None),
                 image_layout=image_layout,
                 env_id=os.fspath(env) if isinstance(env, str | os.PathLike) else None,
@@ -92,10 +97,12 @@ class Engine:
                 self.task = self.task.like(saved_task)
                 if resumes and saved_task.has_env and self.env is not None:
                     self.task = _masked_as_before(self.task, saved_task.masked)
-            shard = None if dataset is None else shard_of(dataset, self.task, ranks)
+            shard = None if dataset is None else shard_of(dataset, self.task, ranks, derive_seed(self.seed, "stream"))
+            self.named_dataset = NamedDataset.of(dataset)
             self.shard_size = shard and (len(shard.live), int(shard.live.sum()))
             run = Run(device, self.num_envs, self.seed, shard, ranks, self.goals)
-            self.updater = Updater(algorithm, self.task.spec(), run, derive_seed(seed, "weights"), mode)
+            kind = StreamingUpdater if shard is not None and on_disk(shard.obs) else Updater
+            self.updater = kind(algorithm, self.task.spec(), run, derive_seed(seed, "weights"), mode)
             self.agent, self.collector = self.updater.agent, None
             if self.env is not None and start is not None:
                 self.collector = Collector(self.env, self.agent, self.task, start, derive_seed(self.seed, "act"), mode)
@@ -235,6 +242,8 @@ class Engine:
         if self.env is not None and self.hold is not None:
             self.hold.release()
             self.env.close()
+        for stream in self.updater.streams if isinstance(self.updater, StreamingUpdater) else ():
+            stream.close()
         if not self.ranks.lost.is_set():
             self.mode.release_graphs()
 

@@ -15,6 +15,7 @@ from hotloop.system.devices import resolve_device
 from hotloop.system.ranks import Ranks
 from hotloop.training.changes import Change, changes_since, reshaping, with_changes
 from hotloop.training.engine import Engine
+from hotloop.training.named_dataset import dataset_named_in, named_dataset_of
 from hotloop.training.options import PYTHON_OBJECT, OnLoading, options_that_are, recorded_env
 from hotloop.training.phase import Phase
 from hotloop.training.shards import SavedShard
@@ -87,6 +88,8 @@ class SavedRun:
         if "dataset" in options and self.given.get("dataset", True) is None:
             raise SettingError("The run cannot go on without its dataset. Leave dataset out, or use start_from=.")
         options |= self.given
+        if self.names_dataset:
+            options["dataset"] = dataset_named_in(self.archive, self.given.get("dataset"))
         if self.lacks_eval_env and options["eval_every"]:
             raise CheckpointError(ASK_FOR_EVAL_ENV)
         options["num_envs"] = self.given.get("num_envs", options["num_envs"] if can_rebuild(env) else None)
@@ -101,6 +104,10 @@ class SavedRun:
             phase.done, phase.asked, phase.logged = self.archive.counts(self.state[name].values())
             if horizon is not None and not self.changes_option(length):
                 (phase.open_horizon,) = self.archive.counts([horizon])
+
+    @property
+    def names_dataset(self) -> bool:
+        return bool(named_dataset_of(self.archive))
 
     @property
     def had_env(self) -> bool:

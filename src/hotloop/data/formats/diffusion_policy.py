@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from hotloop.data.checks import DAMAGED, column, count_rows, listing, numbers
+from hotloop.data.checks import column, count_rows, listing
 from hotloop.data.request import Contents, Request
 from hotloop.data.slots import EMPTY, slots_from_rows
-from hotloop.data.zarr import ZarrArray, ZarrSource
+from hotloop.data.zarr import ZarrArray, ZarrImages, ZarrSource
 from hotloop.errors import DatasetError
+from hotloop.replay.on_disk import DiskRows
 from hotloop.trees import tree_leaves, tree_map
 
 _ENDS, _ACTION = "meta/episode_ends", "data/action"
@@ -34,7 +35,8 @@ def read(source: ZarrSource, request: Request) -> Contents:
         _require_every_chunk(source.arrays[name], request)
     rows = tree_map(lambda name: _rows(source, name), names)
     ends = _last_rows(rows.pop("ends"), count_rows(rows))
-    terminal = ends & (request.episode_ends == "terminated")
+    terminal = np.zeros_like(ends)
+    terminal[ends] = request.terminated_without_flags(np.diff(np.flatnonzero(ends), prepend=-1), reward is not None)
     return Contents("Diffusion Policy", slots_from_rows(rows["obs"], rows["action"], rows["reward"], terminal, ends))
 
 
@@ -53,23 +55,10 @@ def _require_every_chunk(array: ZarrArray, request: Request) -> None:
     )
 
 
-def _rows(source: ZarrSource, name: str) -> np.ndarray:
-    array = source.arrays[name]
-    shape, dtype, _ = array.declared
-    if len(shape) != 4 or dtype.kind != "f" or not shape[0] or not _are_pixels(array.read(slice(1))):
-        return source.load(name)
-    source.budget.spend(math.prod(shape), name)
-    images = np.empty(shape, np.uint8)
-    for start in range(0, len(images), array.chunks[0]):
-        rows = slice(start, start + array.chunks[0])
-        images[rows] = block = numbers(name, array.read(rows))
-        if not np.array_equal(images[rows], block):
-            raise DatasetError(f"'{name}' begins with whole numbers from 0 to 255, and then has others. {DAMAGED}")
-    return images
-
-
-def _are_pixels(images: np.ndarray) -> bool:
-    return bool(1 < images.max() <= 255 and images.min() >= 0 and not (images % 1).any())
+def _rows(source: ZarrSource, name: str) -> np.ndarray | DiskRows:
+    shape = source.declared[name].shape
+    is_image = len(shape) == 4 and all(shape) and name != _ACTION
+    return DiskRows.of(ZarrImages(source.arrays[name])) if is_image else source.load(name)
 
 
 def _last_rows(ends: np.ndarray, rows: int) -> np.ndarray:

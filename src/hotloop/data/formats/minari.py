@@ -44,6 +44,7 @@ class Metadata(NamedTuple):
     total_episodes: int | None = None
     has_rewards: bool = True
     final_rewards: np.ndarray | None = None  # of last steps whose successor the original file did not keep
+    infers_bounds: bool = False
 
 
 def root() -> Path:
@@ -106,6 +107,7 @@ def _metadata(record: dict[str, Any], request: Request) -> Metadata:
         record.get("total_episodes"),
         bool(own.get("has_rewards", True)),
         numbers("final_rewards", np.array(own["final_rewards"], float)) if "final_rewards" in own else None,
+        bool(own.get("infers_bounds")),
     )
 
 
@@ -170,7 +172,7 @@ def _contents(
         if len(finals := column("final_rewards", metadata.final_rewards)) != (~slots.live).sum():
             raise DatasetError(f"{METADATA} has final_rewards for {len(finals)} episodes, not for each. {DAMAGED}")
         slots.reward[~slots.live] = finals
-    return Contents(f"Minari ({metadata.storage})", slots, *metadata[1:4])
+    return Contents(f"Minari ({metadata.storage})", slots, *metadata[1:4], metadata.infers_bounds)
 
 
 def _leaves(*spaces: gym.Space | None) -> Tree:

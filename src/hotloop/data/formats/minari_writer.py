@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from hotloop.data.formats.minari_spaces import is_jpeg, to_minari
 from hotloop.data.request import Contents
 from hotloop.data.slots import Slots
 from hotloop.errors import DatasetError
+from hotloop.replay.on_disk import in_memory
 from hotloop.spaces.structure import space_tree
-from hotloop.trees import Tree, tree_leaves
+from hotloop.trees import Tree, tree_leaves, tree_map
 
 # Minari opens only the versions that it knows, so a dataset claims an older one where that can read it.
 LAYOUT_VERSION, RAW_IMAGES_VERSION = "0.5.3", "0.5.4"
@@ -52,7 +54,8 @@ def _write_episodes(path: Path, slots: Slots) -> None:
         for number, final in enumerate(np.flatnonzero(~slots.live).tolist()):
             group = file.create_group(f"episode_{number}")
             group.attrs.update(id=number, total_steps=final - start)
-            _write_tree(group, {"observations": slots.obs}, slice(start, final + 1))
+            obs = in_memory(tree_map(itemgetter(slice(start, final + 1)), slots.obs))
+            _write_tree(group, {"observations": obs}, slice(None))
             _write_tree(group, steps, slice(start, final))
             start = final + 1
 
@@ -71,9 +74,9 @@ def _write_tree(group: Any, tree: Tree, rows: slice) -> None:
 
 
 def _metadata(folder: Path, contents: Contents, size: int) -> dict[str, Any]:
-    _, slots, observation_space, action_space, env_spec = contents
+    _, slots, observation_space, action_space, env_spec, infers_bounds = contents
     assert observation_space is not None and action_space is not None
-    own: dict[str, Any] = {"has_rewards": slots.reward is not None}
+    own: dict[str, Any] = {"has_rewards": slots.reward is not None, "infers_bounds": infers_bounds}
     if slots.reward is not None and (finals := slots.reward[~slots.live]).any():
         own["final_rewards"] = finals.tolist()
     has_images = any(map(is_jpeg, tree_leaves([space_tree(observation_space), space_tree(action_space)])))
