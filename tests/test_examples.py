@@ -1,9 +1,13 @@
 """Every example runs as written, but for the length of its run."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
+from toys import random_play
+
+import hotloop as hl
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PAGES = [EXAMPLES.parent / "README.md", *sorted(EXAMPLES.parent.glob("docs/*.md"))]
@@ -20,8 +24,20 @@ def test_example(path, tmp_path, monkeypatch, capsys):
         pytest.importorskip("vizdoom")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr("sys.argv", [path.name, "--updates", "20", "--episodes", "1"])  # for those that take flags
     exec(compile(shortened(path.read_text("utf-8")), path, "exec"), {"__name__": "__main__"})
     assert re.search(r"return -?\d", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", ["iql", "fql"])
+def test_a_baseline_runs_from_the_command_line(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    random_play("Pendulum-v1", 1).save("demos")
+    flags = "--dataset demos --env Pendulum-v1 --seed 3 --updates 4 --steps 5 --episodes 1 --hidden 8 --run-dir run"
+    monkeypatch.setattr("sys.argv", [name, *flags.split()])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert re.fullmatch(r"offline: return .*\nonline: return .*\n", capsys.readouterr().out)
+    assert hl.load_metrics("run")["updates"].tolist() == [4, 9] and "seed = 3" in Path("run/run.toml").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)

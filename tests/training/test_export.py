@@ -6,7 +6,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.vector.utils import batch_space
-from toys import MIXED_ACTIONS, NESTED, Anything, small_dqn, small_ppo, small_sac, trainer
+from toys import MIXED_ACTIONS, NESTED, Anything, random_play, small_bc, small_dqn, small_ppo, small_sac, trainer
 
 import hotloop as hl
 from hotloop.errors import SettingError
@@ -67,6 +67,15 @@ def assert_plays_alike(policy, session, masked=False):
 def test_dqn_with_images_stacked_frames_and_masks(tmp_path):
     policy = trained(small_dqn(frame_stack=2, quantiles=3), NESTED, Discrete(4, start=0), steps=8, masked=True)
     assert_plays_alike(policy, exported(policy, tmp_path), masked=True)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_bc_with_stacked_frames_and_either_masks_or_every_kind_of_action(masked, tmp_path):
+    actions = Discrete(4) if masked else Dict(mixed=MIXED_ACTIONS, unbounded=Box(50, np.inf, (2,)))
+    env = partial(Anything, FAR_FROM_STANDARD, actions)
+    run = trainer(partial(env, masked=masked), small_bc(frame_stack=2, lr=0.05), dataset=random_play(env))
+    run.pretrain(5)
+    assert_plays_alike(run.policy, exported(run.policy, tmp_path), masked)
 
 
 def test_recurrent_ppo_with_every_kind_of_action_and_a_key_that_only_the_critic_sees(tmp_path):

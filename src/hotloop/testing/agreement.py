@@ -55,6 +55,7 @@ CASES = {
     "FlashSAC": Case(_PENDULUM, BUILT_IN["SAC"].flash(**_OFF_POLICY)),
     "FMQ": Case(_PENDULUM, BUILT_IN["FMQ"](**_OFF_POLICY, chunk=2), pretrains=True),
     "MPC": Case(_PENDULUM, BUILT_IN["MPC"](**_OFF_POLICY, horizon=2, population=8, iterations=1)),
+    "BC": Case(_PENDULUM, BUILT_IN["BC"](hidden=(32,), batch_size=16), pretrains=True),
     "ConvNet": Case(BrightSide, BUILT_IN["PPO"](**_ON_POLICY)),
 }
 
@@ -88,7 +89,8 @@ def _results(case: Case, device: torch.device, capture: Capture) -> tuple[dict[s
     with Trainer(case.env, case.algorithm, num_envs=_NUM_ENVS, dataset=dataset, **options) as trainer:
         if case.pretrains:
             trainer.pretrain(_UPDATES)
-        trainer.train(_STEPS)
+        if trainer.engine.updater.abilities.learns_online:
+            trainer.train(_STEPS)
         space = trainer.policy.observation_space
         space.seed(0)
         results = {

@@ -44,10 +44,13 @@ class Trial(NamedTuple):
         options: dict[str, Any] = lengths | {"device": "cpu", "capture": capture, "progress": False}
         return Trainer(self.env, self.algorithm, dataset=self.dataset, **options)
 
-    def run(self, trainer: Trainer, steps: int | None = None) -> Trainer:
-        if self.dataset is not None and trainer.engine.updater.abilities.pretrains:
-            trainer.pretrain()
-        trainer.train(steps)
+    def run(self, trainer: Trainer, halfway: bool = False) -> Trainer:
+        """To the end of the agent's last phase, or to its middle."""
+        abilities = trainer.engine.updater.abilities
+        if self.dataset is not None and abilities.pretrains:
+            trainer.pretrain(_OFFLINE_UPDATES // 2 if halfway and not abilities.learns_online else None)
+        if abilities.learns_online:
+            trainer.train(self.steps // 2 if halfway else None)
         return trainer
 
 
@@ -56,7 +59,8 @@ def check_agent(
 ) -> None:
     """Train for `steps` on the CPU under each of `CHECKS`, and raise at the first failure, naming the line.
 
-    The CPU takes the branches that a card would. `env` is an id or a factory.
+    The CPU takes the branches that a card would. `env` is an id or a factory. With a `dataset`, an agent that can
+    pretrain does so first, and one that only imitates takes no steps.
     Choose settings with which every kind of update comes early and often.
     """
     if not can_rebuild(env):
@@ -69,7 +73,7 @@ def check_agent(
 def check_guard(trial: Trial) -> None:
     """Finds host reads and host data."""
     with trial.trainer(Captured) as trainer:
-        if trial.run(trainer).updates - trainer.pretrained <= WARM_UP_CALLS + 1:
+        if trial.run(trainer).steps and trainer.updates - trainer.pretrained <= WARM_UP_CALLS + 1:
             raise SettingError(f"{trial.steps} steps gave {trainer.updates} updates, too few to check. Raise steps.")
         now: Any = trainer.engine.collector
         act, generator = trainer.agent.controller.act, now.rng.generator
@@ -146,7 +150,7 @@ def check_resume(trial: Trial) -> None:
     """Finds state that no checkpoint holds: a run that is saved and loaded must go on like the original."""
     with trial.trainer(False) as original, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", HotloopWarning)  # that episodes restart, as they do here for both
-        trial.run(original, trial.steps // 2).save(folder)
+        trial.run(original, halfway=True).save(folder)
         options: dict[str, Any] = {"device": "cpu", "capture": False, "progress": False}
         with Trainer.load(folder, trial.env, algorithm=trial.algorithm, **options) as resumed:
             for trainer in (original, resumed):
