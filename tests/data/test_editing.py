@@ -1,13 +1,15 @@
 """Joining, filtering, relabelling and mapping, with the images in memory and on disk."""
 
+import h5py
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box
-from robot_data import CAMERA, STATE, rows_shown, write_lerobot
+from robot_data import CAMERA, STATE, picture, rows_shown, write_lerobot
 
 from hotloop.data import OfflineDataset, load_dataset, video
 from hotloop.errors import DatasetError, SettingError
+from hotloop.trees import tree_leaves
 
 ROWS = [0, 1, 2, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14]
 
@@ -129,3 +131,22 @@ def test_joined_bounds():
     assert OfflineDataset.join([known, high.with_clipped_actions()]).transitions().action.max() == 4
     with pytest.raises(DatasetError, match="action spaces differ"):
         OfflineDataset.join([known, with_actions(1.0, action_space=Box(0, 9, (1,)))])
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_robomimics_images_stay_on_disk_if_they_are_too_large(tmp_path, shifted):
+    with h5py.File(path := tmp_path / "demos.hdf5", "w") as file:
+        for number, rows in enumerate([np.arange(4), np.arange(10, 17)]):
+            demo = file.create_group(f"data/demo_{number}")
+            demo["actions"] = np.float32(rows[:, None]) / 20
+            for group, steps in {"obs": rows, **({} if shifted else {"next_obs": rows + 1})}.items():
+                demo[f"{group}/{CAMERA}"], demo[f"{group}/{STATE}"] = list(map(picture, steps)), 1.0 * steps[:, None]
+    streamed, resident = (load_dataset(path, shifted=shifted, memory=memory) for memory in (10**4, 10**6))
+    assert streamed.is_streamed and not resident.is_streamed and len(rows_of(streamed)) == 11 - 2 * shifted
+    assert all(map(torch.equal, tree_leaves(streamed.transitions()), tree_leaves(resident.transitions())))
+    before = streamed.content_hash
+    with h5py.File(path, "r+") as file:
+        file[f"data/demo_1/obs/{CAMERA}"][3] = 0
+    assert load_dataset(path, shifted=shifted, memory=10**4).content_hash != before
+    with pytest.raises(DatasetError, match="has changed or gone"):
+        streamed.transitions()

@@ -12,13 +12,15 @@ from tyro.conf import Positional
 from hotloop.cli.options import Reading
 from hotloop.data import OfflineDataset, load_dataset
 from hotloop.data.checks import listing
-from hotloop.data.fit import require_in_range
+from hotloop.data.fit import has_bounds, require_in_range
 from hotloop.errors import DatasetError, HotloopWarning
+from hotloop.replay.on_disk import DiskRows, disk_bytes, in_memory
 from hotloop.spaces.structure import space_tree
 from hotloop.trees import tree_items, tree_leaves
 
 SATURATED = 0.2  # this share of actions on a bound suggests that they were clipped
 FAR = 1e4  # networks learn poorly from inputs beyond this
+IMAGES_SEEN = 32
 
 
 @dataclass(frozen=True)
@@ -26,22 +28,33 @@ class Inspect(Reading):
     """Show a dataset's format, sizes, returns and ranges, and anything suspicious."""
 
     path: Positional[str]
-    """A file, a Minari folder or a local Minari id."""
+    """A file, a Minari, LeRobot or zarr folder, or a local Minari id."""
     env: str | None = None
     """An environment id to check the data against."""
 
     def run(self) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", HotloopWarning)  # the assumptions are listed below
-            dataset = load_dataset(**vars(self))
-        doubts = [("suspicious", disagreement) for disagreement in _doubts(dataset)] or [("suspicious", "nothing")]
-        rows = [*_facts(dataset), *(("assumed", text) for text in dataset.assumptions), *doubts]
+            dataset = load_dataset(self.path, self.env, **self.for_loading())
+        values = _values(dataset)
+        doubts = [("suspicious", disagreement) for disagreement in _doubts(dataset, values)] or [
+            ("suspicious", "nothing")
+        ]
+        rows = [*_facts(dataset, values), *(("assumed", text) for text in dataset.assumptions), *doubts]
         width = max(len(name) for name, _ in rows) + 2
         print("\n".join(f"{name:<{width}}{value}" for name, value in rows))
         return 0
 
 
-def _facts(dataset: OfflineDataset) -> Iterator[tuple[str, str]]:
+def _values(dataset: OfflineDataset) -> dict[str, np.ndarray]:
+    """The observations and actions by name. Of images that are on disk, only some evenly spaced ones are read."""
+    slots = dataset.slots
+    some = np.unique(np.linspace(0, len(slots.live) - 1, IMAGES_SEEN).astype(int))
+    parts = tree_items({"observation": slots.obs, "action": slots.action})
+    return {name: in_memory(x[some]) if isinstance(x, DiskRows) else x for name, x in parts}
+
+
+def _facts(dataset: OfflineDataset, values: dict[str, np.ndarray]) -> Iterator[tuple[str, str]]:
     slots, returns = dataset.slots, dataset.episode_returns
     terminated = int((slots.terminal[:-1] & ~slots.live[1:]).sum())
     yield "dataset", dataset.name
@@ -55,16 +68,22 @@ def _facts(dataset: OfflineDataset) -> Iterator[tuple[str, str]]:
     yield "returns", "none: it has no rewards, so it suits imitation only" if returns is None else _spread(returns)
     if slots.reward is not None:
         yield "rewards", _spread(slots.reward[slots.live])
-    for name, x in tree_items({"observation": slots.obs, "action": slots.action}):
-        yield name, f"{x.dtype} {x.shape[1:]}, from {x.min():.5g} to {x.max():.5g}"
+    for name, x in values.items():
+        seen = f" in {len(x)} of its frames" * (len(x) < len(slots.live))
+        yield name, f"{x.dtype} {x.shape[1:]}, from {x.min():.5g} to {x.max():.5g}{seen}"
+    if dataset.infers_bounds and has_bounds(dataset.action_space):
+        yield "bounds", f"inferred from the actions, for a run without an environment: {dataset.action_space}"
+    if size := disk_bytes(slots.obs):
+        how = "streams them, since --memory is less" if dataset.is_streamed else "reads them all into memory"
+        yield "images", f"{size / 1e6:,.1f} MB when decoded; a run {how}"
 
 
 def _spread(values: np.ndarray) -> str:
     return f"mean {values.mean(dtype=float):.5g}, from {values.min():.5g} to {values.max():.5g}"
 
 
-def _doubts(dataset: OfflineDataset) -> Iterator[str]:
-    obs, action, reward, live, terminal = dataset.slots
+def _doubts(dataset: OfflineDataset, values: dict[str, np.ndarray]) -> Iterator[str]:
+    _, action, reward, live, terminal = dataset.slots
     lengths = dataset.episode_lengths
     if reward is not None and np.ptp(reward[live]) == 0 and not terminal.any():
         yield f"Every reward is {reward[0]:g} and nothing terminates, so no action is better than another."
@@ -73,7 +92,7 @@ def _doubts(dataset: OfflineDataset) -> Iterator[str]:
     limit = json.loads(dataset.env_spec or "{}").get("max_episode_steps")
     if isinstance(limit, int) and lengths.max() > limit:
         yield f"{(lengths > limit).sum():,} episode(s) outlast the environment's limit of {limit:,} steps."
-    for name, x in tree_items({"observation": obs, "action": action}):
+    for name, x in values.items():
         low, high = x.min(0).astype(float), x.max(0).astype(float)
         if (low == high).all():
             yield f"The {name} never changes."

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from tyro.conf import Positional
 
 from hotloop.data.request import EpisodeEnds
 from hotloop.errors import SettingError
 from hotloop.nets.precision import Precision
+from hotloop.replay.on_disk import Streaming
 from hotloop.settings import Count, Fraction, Range, WholeNumber, declarations, require_valid
 from hotloop.spaces import ImageLayout
 
@@ -21,9 +22,9 @@ class Reading:
     """The options of `load_dataset`."""
 
     obs_keys: tuple[str, ...] | None = None
-    """The parts of the dataset's Dict observation to read."""
+    """The parts of the dataset's Dict observation to read. NAME=KEY renames one, and KEY[:2] cuts a vector."""
     subset: str | None = None
-    """One of a robomimic file's masks, such as train."""
+    """One of a robomimic file's masks, such as train. For LeRobot, a split, a task, or episodes such as 0:10,12."""
     time_limit: Count | None = None
     """The step at which the dataset's episodes were cut, where the file does not say."""
     episode_ends: EpisodeEnds = "auto"
@@ -36,6 +37,19 @@ class Reading:
     """Clip the dataset's actions to their space."""
     max_bytes: Count | None = None
     """The limit on the dataset's unpacked size."""
+    memory: Count = Streaming().memory
+    """The bytes of the dataset's images that a run may hold. More are streamed from disk."""
+    refresh: Count = Streaming().refresh
+    """How many steps of a streamed dataset are read for each update."""
+
+    def for_loading(self) -> dict[str, Any]:
+        """Keys that are given the same name are joined."""
+        options = {name: getattr(self, name) for name in READING}
+        if any("=" in entry for entry in self.obs_keys or ()):
+            options["obs_keys"] = renamed = dict[str, list[str]]()
+            for name, _, key in (entry.partition("=") for entry in self.obs_keys or ()):
+                renamed.setdefault(name.strip(), []).append(key.strip() or name)
+        return options
 
 
 READING = tuple(field.name for field in fields(Reading))
@@ -51,7 +65,7 @@ class Options(Reading):
     num_envs: Count | None = None
     """Parallel environments in each rank. None takes the algorithm's own number."""
     dataset: str | None = None
-    """A file, a Minari folder or a local Minari id to learn from first."""
+    """A file, a Minari, LeRobot or zarr folder, or a local Minari id to learn from first."""
     pretrain_updates: WholeNumber | None = None
     """Updates on the dataset before the first step: 10000 if the algorithm pretrains, but 0 before DQN's steps."""
     validation: str | None = None

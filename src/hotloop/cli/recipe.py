@@ -11,12 +11,14 @@ from hotloop.cli.options import PRETRAIN_UPDATES, READING, STEPS, STEPS_PER_ENV,
 from hotloop.cli.resuming import Saved, holds_run
 from hotloop.data import OfflineDataset, load_dataset
 from hotloop.errors import CheckpointError, SettingError
+from hotloop.io.archive import Archive
 from hotloop.io.layout import MANIFEST
 from hotloop.io.run_folder import CHECKPOINT
 from hotloop.nets.encoders import has_image
 from hotloop.policies import Policy
 from hotloop.settings import Checked, given, is_given
 from hotloop.training import Trainer
+from hotloop.training.named_dataset import names_one_path
 from hotloop.training.options import PYTHON_OBJECT
 from hotloop.training.progress import say
 
@@ -98,6 +100,8 @@ class Recipe:
         options |= given(num_envs=self.options.num_envs)
         options |= given(eval_env=self.options.eval_env)
         if self.checkpoint:
+            if self.options.dataset not in (None, PYTHON_OBJECT) and names_one_path(Archive(self.checkpoint)):
+                options["dataset"] = self.options.dataset  # which may have moved
             trainer = Trainer.load(self.checkpoint, env, changes=self.changes, **options)
             for name, value in (self.changes or {}).items() if trainer.ranks.index == 0 else ():
                 say(f"Going on with {name} = {value!r}")
@@ -115,7 +119,7 @@ class Recipe:
         if o.dataset is None:
             self._require_no_need_of_a_dataset()
             return None, None
-        reading = {name: getattr(o, name) for name in READING}
+        reading = o.for_loading()
         dataset = load_dataset(o.dataset, o.env, **reading)
         if o.validation_share is not None:
             validation, dataset = dataset.split(o.validation_share)

@@ -12,6 +12,7 @@ from hotloop.io.metrics import METRICS_FILE
 from hotloop.io.paths import real_path
 from hotloop.io.run_folder import CHECKPOINT, CONFIG
 from hotloop.settings import fill_defaults
+from hotloop.training.named_dataset import names_one_path
 from hotloop.training.options import LOCAL_OPTIONS
 from hotloop.training.resuming import with_saved_defaults
 
@@ -66,7 +67,8 @@ class Saved:
             now = getattr(options, name)
             is_new = before is None and name in _CHOSEN_AT_THE_START  # a pretrained run may be given an environment
             same_file = name in _PATHS and before and now and real_path(before) == real_path(now)
-            if before != now and not is_new and not same_file:
+            has_moved = name == "dataset" and now and self.archive and names_one_path(self.archive)  # its hash tells
+            if before != now and not (is_new or same_file or has_moved):
                 self._refuse(name, before, now)
         if self.archive:
             with self.archive.interpreting():

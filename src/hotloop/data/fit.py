@@ -127,6 +127,10 @@ def _extremes(dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     return np.array(low), np.array(high)
 
 
+def has_bounds(space: gym.Space) -> bool:
+    return any(isinstance(leaf, Box) for leaf in tree_leaves(space_tree(space)))
+
+
 def require_in_range(action: Tree, space: gym.Space, live: np.ndarray, remedy: str = CHECK_OR_CLIP) -> None:
     """Refuse conformed actions that pass a Box's bounds by more than rounding."""
     for (name, x), leaf in zip(tree_items(action, "actions"), tree_leaves(space_tree(space)), strict=True):

@@ -1,7 +1,8 @@
 """Reads one HDF5 file for `hotloop.data.hdf5`, in a process of its own, and without importing torch.
 
-It prints the file's index as a line of JSON, and then answers requests. A group's attributes are a line of JSON. Arrays
-go in blocks: a line of JSON with the sizes of the pieces, and their bytes. A failure is a line of JSON with an error.
+It prints the file's index as a line of JSON, and then answers requests. A group's attributes are a line of JSON.
+Arrays, or some of their rows, go in blocks: a line of JSON with the sizes of the pieces, and their bytes. A failure is
+a line of JSON with an error.
 """
 
 import faulthandler
@@ -58,7 +59,7 @@ def main(path: str, patience: float, most_bytes: int) -> None:
             _send({"attributes": _attributes(file[request["group"]])})
         for name in request.get("arrays", ()):
             array = h5py.Dataset(h5py.h5d.open(file.id, name.encode()), readonly=True)
-            for block in _blocks(array):
+            for block in [slice(*request["rows"])] if "rows" in request else _blocks(array):
                 watchdog.feed()
                 values = np.asarray(array[block], array.dtype)
                 pieces = [bytes(item) for item in values.flat] if values.dtype.hasobject else [values.tobytes()]

@@ -76,7 +76,7 @@ def load_dataset(
         shifted: Whether observations (LIBERO's) or rewards (d3rlpy's before 1.1) are a row off their actions.
         clip_actions: Clips actions to their space, where they would be refused.
         max_bytes: Replaces the limit on the unpacked size of what is read at once.
-        memory: The bytes that a run may hold of a LeRobot or zarr dataset's images. More than that are streamed.
+        memory: The bytes of images that a run may hold of a LeRobot, zarr or robomimic dataset. More are streamed.
         refresh: How many steps of a streamed dataset are read from the disk for each update.
     """
     if not isinstance(path, str | os.PathLike | Mapping):
@@ -110,6 +110,12 @@ def load_again(origin: Origin) -> OfflineDataset:
     return whole.with_clipped_actions() if "clipped" in origin else whole.filter(origin["episodes"])
 
 
+def place_of(path: str | os.PathLike[str]) -> str:
+    """The absolute path of a dataset, which may be given by its Minari id."""
+    place, by_id = expanded(path), minari.root() / path
+    return str((by_id if by_id.exists() and not place.exists() else place).absolute())
+
+
 class _Options(NamedTuple):
     obs_keys: ObsKeys | None
     subset: str | None
@@ -139,7 +145,7 @@ class _Options(NamedTuple):
     def request(self, target: Target) -> Request:
         keys = None if self.obs_keys is None else KeyChoice.of(self.obs_keys)
         ends = self.time_limit, self.episode_ends, self.split_at_terminals
-        return Request(target, keys, *ends, self.shifted, self.subset, self.max_bytes)
+        return Request(target, keys, *ends, self.shifted, self.subset, self.max_bytes, self.memory)
 
 
 def _load(path: str | os.PathLike[str] | Mapping[str, Any], target: Target, options: _Options) -> OfflineDataset:
@@ -165,9 +171,7 @@ def _load(path: str | os.PathLike[str] | Mapping[str, Any], target: Target, opti
         dataset.fitted(target.observation_space, target.action_space)
     needs_the_env = contents.format == "OGBench" and target.env is not None  # for its rewards
     if not isinstance(path, Mapping) and not needs_the_env:
-        place = expanded(path)
-        place = place if place.exists() else minari.root() / place
-        dataset.origin = {"path": str(place.absolute()), "options": options._asdict(), "env": target.to_json()}
+        dataset.origin = {"path": place_of(path), "options": options._asdict(), "env": target.to_json()}
     return dataset
 
 

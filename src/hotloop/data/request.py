@@ -37,6 +37,7 @@ class Request:
     shifted: bool | None
     subset: str | None
     max_bytes: int | None
+    memory: int
     assumptions: list[str] = field(default_factory=list)
 
     @property

@@ -4,8 +4,7 @@ import os
 from typing import Any
 
 from hotloop.data import OfflineDataset
-from hotloop.data.checks import expanded
-from hotloop.data.loading import load_again
+from hotloop.data.loading import load_again, place_of
 from hotloop.data.origin import moved, paths_in
 from hotloop.errors import CheckpointError, DatasetError, SettingError, warn
 from hotloop.io.archive import Archive
@@ -39,6 +38,13 @@ def named_dataset_of(archive: Archive) -> Any:
     return archive.manifest["trainer"]["ranks"][0].get("named_dataset")
 
 
+def names_one_path(archive: Archive) -> bool:
+    """Whether a path is enough to give its dataset again."""
+    with archive.interpreting():
+        record = named_dataset_of(archive)
+        return bool(record and record["origin"]) and len(paths_in(record["origin"])) == 1
+
+
 def dataset_named_in(archive: Archive, given: object) -> object:
     """The dataset that a run goes on with. `given` is None, the place to which it has moved, or a dataset."""
     with archive.interpreting():
@@ -53,7 +59,7 @@ def dataset_named_in(archive: Archive, given: object) -> object:
     if isinstance(given, str | os.PathLike):
         if len(paths) != 1:
             raise SettingError(f"The run's dataset was made from {name}, so one path cannot give it. {_AGAIN}")
-        origin = moved(origin, name := str(expanded(given).absolute()))
+        origin = moved(origin, name := place_of(given))
     elif given is not None:
         return given
     if not origin:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ import torch
 from hotloop import settings as check
 from hotloop.contract import Algorithm
 from hotloop.data import OfflineDataset
+from hotloop.data.fit import has_bounds
 from hotloop.envs import EnvLike
 from hotloop.envs.make import can_rebuild
 from hotloop.errors import CheckpointError, EnvError, RankError, SettingError, warn
@@ -38,6 +39,7 @@ from hotloop.training.progress import ProgressBar, say
 from hotloop.training.resuming import SavedRun
 from hotloop.training.shards import SavedShard
 from hotloop.training.starting import SavedWeights
+from hotloop.training.streaming import StreamingUpdater
 from hotloop.training.validation import Validation, require_held_out
 
 
@@ -133,6 +135,8 @@ class Trainer:
             if weights is not None:
                 weights.load_into(self.agent, filled_in)
             self._validation = None if validation is None else Validation.of(validation, self.engine)
+            if self._folder and self.engine.named_dataset and self.ranks.index == 0:
+                self.engine.named_dataset.to_json()  # now, since a save after a signal has no time to hash it
             shared = {name: x for name, x in self._options().items() if name not in (*LOCAL_OPTIONS, "eval_env")}
             self.ranks.require_same(self.policy.to_json() | shared | {"dataset": dataset is not None})
             on_failure.pop_all()
@@ -140,6 +144,8 @@ class Trainer:
             envs = f"{self.engine.num_envs * self.ranks.count} x {self.engine.task.env_id or 'your environment'}"
             where = describe_device(self.device) + f" in each of {self.ranks.count} ranks" * (self.ranks.count > 1)
             say(f"{type(algorithm).__name__} on {envs if self.env else 'a dataset'}, using {where}")
+            for fact in _facts_about(dataset, self.engine):
+                say(fact)
 
     @property
     def steps(self) -> int:
@@ -259,8 +265,8 @@ class Trainer:
         """Continue a saved run. `options` are the constructor's, and default to the saved run's.
 
         What was a Python object, such as a factory or an encoder, is passed again. `changes`, such as
-        `{"lr": 1e-4}`, replaces some of the algorithm's settings. The checkpoint holds the dataset, and the
-        validation episodes.
+        `{"lr": 1e-4}`, replaces some of the algorithm's settings. The checkpoint holds the validation episodes
+        and the dataset, or names a large one. If that has moved, `dataset=` takes its new path.
         """
         saved = SavedRun(path, options)
         algorithm, env = saved.algorithm(algorithm, {} if changes is None else changes), saved.env(env)
@@ -477,6 +483,17 @@ class Trainer:
             warn(f"This is another task than the run's, so {folder.path} stays as it is. The run goes on in {path}.")
         restore_engine(self.engine, saved)
         self.engine.updater.defaults |= saved.defaults
+
+
+def _facts_about(dataset: object, engine: Engine) -> Iterator[str]:
+    if not isinstance(dataset, OfflineDataset):
+        return
+    space = engine.task.action_space
+    if engine.env is None and dataset.infers_bounds and space == dataset.action_space and has_bounds(space):
+        yield f"The action bounds were inferred from the dataset, and the policy will stay within them: {space}"
+    if isinstance(engine.updater, StreamingUpdater):
+        for stream in engine.updater.streams:
+            yield f"Streaming the images: {stream.capacity / stream.schedule.frames:.0%} of them are at hand at a time"
 
 
 def _require_parts(env: EnvLike | None, algorithm: Algorithm, dataset: object) -> None:

@@ -3,14 +3,17 @@
 LIBERO's files have this layout, but each of their observations was taken after the action in its row.
 """
 
+import math
+
 import numpy as np
 
 from hotloop.data.checks import column, count_rows, flags, listing
+from hotloop.data.hdf5 import Hdf5Source
 from hotloop.data.request import Contents, Request
 from hotloop.data.slots import Episode, slots_from_episodes
 from hotloop.data.sources import Source, numbered
 from hotloop.errors import DatasetError
-from hotloop.trees import Tree, tree_map
+from hotloop.trees import Tree, tree_leaves, tree_map
 
 SUCCESS_REWARD = 1.0  # what robosuite's shaped rewards reach only at success
 _LIBERO_ATTRIBUTES = {"problem_info", "bddl_file_name"}
@@ -24,7 +27,9 @@ def recognises(source: Source) -> bool:
 def read(source: Source, request: Request) -> Contents:
     names = {demo: _names(source, f"data/{demo}", request) for demo in _wanted(source, request.subset)}
     is_shifted = _is_shifted(source, request)
-    episodes = [_episode(demo, rows) for demo, rows in source.load(names).items() if count_rows({demo: rows})]
+    episodes = [
+        _episode(demo, rows) for demo, rows in _loaded(source, names, request).items() if count_rows({demo: rows})
+    ]
     if episodes and all(map(_is_converted_from_d4rl, episodes)):
         endings = request.terminated_by_length(np.array([len(episode.terminal) for episode in episodes]))
         episodes = [episode._replace(final_obs=None) for episode in episodes]
@@ -35,10 +40,25 @@ def read(source: Source, request: Request) -> Contents:
     return Contents("robomimic", slots_from_episodes(map(_realigned, episodes) if is_shifted else episodes))
 
 
+def _loaded(source: Source, names: dict[str, Tree], request: Request) -> dict[str, Tree]:
+    """Images stay on disk if they are too large for the memory that the dataset may use."""
+
+    def image_bytes(name: str) -> int:
+        shape, dtype, _ = source.declared[name]
+        return math.prod(shape) if len(shape) == 4 and dtype == np.uint8 else 0
+
+    observed = tree_leaves([demo["obs"] for demo in names.values()])
+    if not isinstance(source, Hdf5Source) or sum(map(image_bytes, observed)) <= request.memory:
+        return source.load(names)
+    source.budget.require_room(max(math.prod(source.declared[name].shape[1:]) for name in observed), "obs")
+    arrays = source.load({name: name for name in tree_leaves(names) if not image_bytes(name)})
+    return tree_map(lambda name: arrays[name] if name in arrays else source.on_disk(name), names)
+
+
 def _episode(demo: str, rows: dict[str, Tree]) -> Episode:
     reward = column(f"{demo}/rewards", rows["rewards"]) if "rewards" in rows else None
     dones = flags(f"{demo}/dones", rows["dones"]) if "dones" in rows else np.zeros(count_rows(rows), bool)
-    final = tree_map(lambda x: x[-1:].copy(), rows.pop("next_obs", None))
+    final = tree_map(lambda x: x[np.arange(len(x))[-1:]], rows.pop("next_obs", None))
     return Episode(demo, rows["obs"], rows["actions"], reward, dones, final)
 
 
