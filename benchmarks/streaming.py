@@ -86,7 +86,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--algorithm", choices=["bc", "fmq"], default="bc")
     parser.add_argument("--device", default="cpu")
-    for name, default in {"memory": 10**8, "updates": 2500, "batch-size": 64, "refresh": 16, "threads": 1}.items():
+    for name, default in {"memory": 10**8, "updates": 2400, "batch-size": 32, "refresh": 16, "threads": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     episodes = -(-10 * args.memory // (STEPS * SIDE * SIDE * 3))

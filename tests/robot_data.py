@@ -10,6 +10,7 @@ av, pa, pq = map(pytest.importorskip, ("av", "pyarrow", "pyarrow.parquet"))
 
 FPS, SIDE = 10, 36
 CAMERA, STATE = "observation.images.top", "observation.state"
+LOSSLESS = {"crf": "0", "g": "5", "preset": "ultrafast"}
 
 
 def picture(row, side=SIDE):
@@ -24,11 +25,11 @@ def rows_shown(images, channels_first=False):
     return pixel[..., 0] + 256 * pixel[..., 1]
 
 
-def write_video(path, rows, ticks=None, side=SIDE, **options):
+def write_video(path, rows, ticks=None, side=SIDE, codec=LOSSLESS, **options):
     """A key frame comes every 5 frames. `ticks` are the frames' times, in tenths of a step."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options=options) as container:
-        stream = container.add_stream("libx264rgb", 10 * FPS, options={"crf": "0", "g": "5", "preset": "ultrafast"})
+        stream = container.add_stream("libx264rgb", 10 * FPS, options=codec)
         stream.width, stream.height, stream.pix_fmt, stream.thread_count = side, side, "rgb24", 1
         for i, row in enumerate(rows):
             frame = av.VideoFrame.from_ndarray(picture(row, side))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from robot_data import CAMERA, STATE, pq, rows_shown, write_lerobot, write_table, write_video
+from robot_data import CAMERA, STATE, av, pq, rows_shown, write_lerobot, write_table, write_video
 
 from hotloop.data import load_dataset
 from hotloop.errors import DatasetError, HotloopWarning
@@ -86,6 +86,18 @@ def test_frames_are_found_in_any_order(tmp_path):
     for obs in (batch.obs, batch.next_obs):
         assert rows_shown(obs[CAMERA], channels_first=True).tolist() == obs[STATE][:, 0].tolist()
     assert dataset.is_streamed and len(set(batch.indices.tolist())) > 8
+
+
+@pytest.mark.parametrize("container", [{}, {"movflags": "frag_keyframe+delay_moov"}], ids=["plain", "fragmented"])
+def test_frames_that_are_stored_out_of_order_are_those_of_a_plain_decoding(tmp_path, container):
+    file = write_lerobot(tmp_path, (4, 60)) / VIDEO
+    reordered = {"g": "16", "x264-params": "bframes=3:b-adapt=0:scenecut=0:open-gop=1"}
+    write_video(file, range(0, 240, 4), codec=reordered, **container)
+    with av.open(file) as video:
+        expected = np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode()])
+    dataset = load_dataset(tmp_path, subset="1", obs_keys=[CAMERA], memory=1)
+    for step in range(59):
+        assert np.array_equal(dataset.sample([step]).obs[0].movedim(0, -1), expected[step]), step
 
 
 def test_keys_are_chosen_cut_joined_and_renamed(folder):

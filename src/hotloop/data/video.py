@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,8 +34,7 @@ class Video(NamedTuple):
             if not packets or any(is_corrupt for _, is_corrupt in packets):
                 raise DatasetError(f"The video '{file.name}' is cut off. {PARTIAL}.")
             last = float(max(time for time, _ in packets) * stream.time_base)
-        # A fragmented file does not count its frames, and one that was trimmed without encoding counts too many.
-        if count and not -MOST_DRIFT < count - 1 - last * fps < MOST_DRIFT:
+        if count and abs(count - 1 - last * fps) > MOST_DRIFT:  # a fragmented file does not count its frames
             raise DatasetError(
                 f"The timestamps of '{file.name}' drift: the last of its {count:,} frames comes at {last:.3f} s, and "
                 f"at the dataset's {fps:g} frames a second it belongs at {(count - 1) / fps:.3f} s. If the file is "
@@ -104,10 +105,11 @@ def _frames_from(video: Video, number: int, fps: float) -> Iterator[np.ndarray]:
     where = str(video.file.path)
     with parsing(where), _opened(video.file) as (container, stream):
         # Threads decode whole jobs side by side, which scales better than the codec's own.
-        stream.thread_count, to_rgb = 1, _import_av().video.reformatter.VideoReformatter()
+        av, stream.thread_count = _import_av(), 1
+        threads = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 18 else {}
+        to_rgb = partial(av.video.reformatter.VideoReformatter().reformat, format="rgb24", **threads)
         frames_per_tick = float(stream.time_base * fps)
-        container.seek(int((number + MOST_DRIFT) / frames_per_tick), stream=stream)
-        for frame in container.decode(stream):
+        for frame in _decoded_from(container, stream, int((number + MOST_DRIFT) / frames_per_tick)):
             if (time := frame.pts * frames_per_tick) < number - 0.5:
                 continue
             if abs(time - number) > MOST_DRIFT:
@@ -117,9 +119,20 @@ def _frames_from(video: Video, number: int, fps: float) -> Iterator[np.ndarray]:
                 )
             if frame.is_corrupt or (frame.height, frame.width, 3) != video.shape:
                 break
-            yield to_rgb.reformat(frame, format="rgb24").to_ndarray()
+            yield to_rgb(frame).to_ndarray()
             number += 1
     raise DatasetError(f"Frame {number:,} of {where} cannot be decoded. {DAMAGED}")
+
+
+def _decoded_from(container: Any, stream: Any, tick: int) -> Iterator[Any]:
+    """From a frame at or before `tick`. A seek goes by the order of decoding, and so can land after the one wanted."""
+    lead = 0
+    while True:
+        container.seek(max(0, tick - lead), stream=stream)
+        first = next(frames := container.decode(stream), None)
+        if first is None or first.pts <= tick or lead >= tick:
+            return chain([first] if first else [], frames)
+        lead = 2 * lead + first.pts - tick
 
 
 @contextmanager
