@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -113,6 +114,15 @@ def test_keys_are_chosen_cut_joined_and_renamed(folder):
             load_dataset(folder, obs_keys=keys)
 
 
+def test_a_dataset_with_other_names_for_its_features(tmp_path):
+    write_lerobot(tmp_path, camera=None, **{"action.grip": np.arange(16.0), "action.arm": [[0.5, 0.25]] * 16})
+    names = STATE, "action.grip", "action.arm", "task_index"
+    edit_info(tmp_path, features={name: {"dtype": "float32"} for name in names})
+    with pytest.warns(HotloopWarning, match=r"\['action.arm', 'action.grip'\] were joined"):
+        table = load_dataset(tmp_path).transitions()
+    assert table.action[3].tolist() == [0.5, 0.25, 4] and list(table.obs) == [STATE]
+
+
 def last_rows(*episodes):
     return np.isin(np.arange(16), np.array([3, 10, 15])[list(episodes)])
 
@@ -187,6 +197,7 @@ DAMAGE = {
     "Episode 1 has 5 rows": lambda x: write_table(x / TABLE, pq.read_table(x / TABLE)[:5]),
     r"frames of \(40, 40\)": lambda x: write_video(x / VIDEO, range(7), side=40),
     "counts 4 episodes, and meta lists 3": lambda x: edit_info(x, total_episodes=4),
+    "has the dtype 'Video'": lambda x: edit_info(x, features={CAMERA: {"dtype": "Video"}}),
     "LeRobot v4.0": lambda x: edit_info(x, codebase_version="v4.0"),
     "fps = '10', where a number": lambda x: edit_info(x, fps="10"),
     r"'\.\./set/data.*leaves the dataset's folder": lambda x: edit_info(x, data_path=f"../set/{TABLE}"),
@@ -240,9 +251,12 @@ def test_a_video_that_changes_after_loading_is_named(folder):
 
 
 def test_text_as_editors_save_it(folder):
+    clean, info = load_dataset(folder).content_hash, folder / "meta/info.json"
+    info.write_text(json.dumps(json.loads(info.read_text()), sort_keys=True))
     for name in ("meta/info.json", "meta/episodes.jsonl"):
         text = (folder / name).read_text("utf-8").replace('"length": 7', '"length": 7.0').replace("\n", " \r\n\r\n")
-        (folder / name).write_bytes(text.encode("utf-8-sig"))
+        (folder / name).write_bytes(unicodedata.normalize("NFD", text).encode("utf-8-sig"))
+    assert load_dataset(folder).content_hash == clean
     assert shown(load_dataset(folder, subset="drücken")) == ROWS[3:9]
     (folder / "meta/episodes.jsonl").write_bytes(text.encode("utf-16"))
     with pytest.raises(DatasetError, match=r"episodes.jsonl is not UTF-8"):

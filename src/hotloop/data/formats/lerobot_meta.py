@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from hotloop.data.arrow import import_arrow, unpacked_size
 from hotloop.data.checks import DAMAGED, listing, parsing
@@ -54,7 +55,8 @@ class Meta:
         if not self.fps:
             raise DatasetError(f"{INFO} has an fps of 0. {_CORRECT}")
         features = _field(INFO, info, "features", dict)
-        self.features = {key: _field(f"The feature '{key}' in {INFO}", x, "dtype", str) for key, x in features.items()}
+        # Sorted, so that a tool which writes the file again in another order changes nothing.
+        self.features = {key: _kind(f"The feature '{key}' in {INFO}", features[key]) for key in sorted(features)}
 
     def is_depth_map(self, key: str) -> bool:
         details = self.info["features"][key].get("info")
@@ -78,7 +80,7 @@ class Meta:
 
     def _subset(self, episodes: list[EpisodeEntry], subset: str) -> list[EpisodeEntry]:
         splits = self.info["splits"] if isinstance(self.info.get("splits"), dict) else {}
-        if of_task := [episode for episode in episodes if subset in episode.tasks]:
+        if of_task := [episode for episode in episodes if normalize("NFC", subset) in episode.tasks]:
             return of_task
         if not _RANGES.fullmatch(ranges := str(splits.get(subset, subset))):
             tasks = dict.fromkeys(task for episode in episodes for task in episode.tasks)
@@ -175,6 +177,12 @@ def _field(where: str, record: Any, key: str, kind: type) -> Any:
     return kind(value)
 
 
+def _kind(where: str, feature: Any) -> str:
+    if not re.fullmatch("[a-z0-9_]+", kind := _field(where, feature, "dtype", str)):
+        raise DatasetError(f"{where} has the dtype {kind!r:.80}, and not one such as 'video' or 'float32'. {_CORRECT}")
+    return kind
+
+
 def _tasks(record: dict[str, Any]) -> list[str]:
     tasks = record.get("tasks")
-    return [task for task in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(task, str)]
+    return [normalize("NFC", x) for x in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(x, str)]
