@@ -12,5 +12,5 @@ with hl.Trainer("Pendulum-v1", hl.FMQ(), dataset=dataset) as trainer:
     one_step = trainer.policy.with_options(search=hl.flow.BestOfN(1))
     for name, learn in (("Offline", trainer.pretrain), ("Online", trainer.train)):
         learn(5_000)
-        print(f"{name}, best of 32: {trainer.evaluate(episodes=20)}")
+        print(f"{name}, by default: {trainer.evaluate(episodes=20)}")
         print(f"{name}, one step:   {trainer.evaluate(episodes=20, policy=one_step)}")

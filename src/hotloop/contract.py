@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -127,8 +127,8 @@ class Controller(Module, ABC):
         """Which rows have no planned step left."""
         raise NotImplementedError
 
-    def follow_plan(self, carry: Tree) -> Decision:
-        """What `act` decides when no row needs a plan, without the cost of planning."""
+    def follow_plan(self, carry: Tree, obs: Tree = None) -> Decision:
+        """What `act` decides when no row needs a plan, without the cost of planning. A history takes in `obs`."""
         raise NotImplementedError
 
     def whole_plan(self, carry: Tree) -> Tensor:
@@ -138,6 +138,14 @@ class Controller(Module, ABC):
     def with_options(self, search: Any = None, execute: int | None = None, reward: Any = None) -> "Controller":
         """A controller on the same weights that decides differently, for `Policy.with_options`."""
         raise SettingError("search, execute and reward apply only to a flow policy. Leave them out.")
+
+    def way_of_acting(self) -> Hashable:
+        """A policy calls this before it acts, outside any graph, so it may read tensors. Each result has its graphs."""
+        return None
+
+    def state_from(self, saved: "Controller") -> dict[str, Tensor]:
+        """The state with which a new run starts from `saved`, which may differ in the algorithm's `optional_parts`."""
+        return saved.state_dict()
 
     def ways_to_score(self) -> dict[str, dict[str, Any]]:
         """The arguments of `with_options` for each way of acting whose score the command line prints, by name."""
@@ -263,6 +271,12 @@ class Settings(Checked):
     only_at_start: ClassVar[tuple[str, ...]] = ()  # settings whose change could do nothing for a run that is resumed
     inputs_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that say what the weights read, and so cannot change
     units_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that come with saved weights, unless they are given
+    optional_parts: ClassVar[tuple[str, ...]] = ()  # settings that add or drop networks when a run starts from weights
+    settings_of_older_files: ClassVar[Mapping[str, Any]] = {}  # saved with the weights; a file that lacks one had this
+
+    def for_trained_weights(self) -> Any:
+        """A copy with the defaults of a run that starts from saved weights."""
+        return self
 
     def abilities(self, has_rewards: bool) -> Abilities:
         """`has_rewards` is False for demonstrations without them."""

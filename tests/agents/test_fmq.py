@@ -118,7 +118,7 @@ class Planted(torch.nn.Module):
 def test_the_current_critics_choose_and_the_targets_evaluate(dataset, online, temperature, value):
     settings = small_fmq(target_candidates=3, reward_scale=1.0, soft_temperature=temperature)
     agent = trainer(None, settings, dataset=dataset).agent
-    agent.controller.actor.flow.sample = lambda obs, generator: torch.tensor([[-1.0], [0.5], [1.0]] * 2)
+    agent.actor.flow.sample = lambda obs, generator: torch.tensor([[-1.0], [0.5], [1.0]] * 2)
     agent.controller.critics = Planted(lambda a: (-(a - 0.4).abs(),) * 2)
     agent.target = Planted(lambda a: (a, a + 4))
     agent.controller.online.fill_(online)
@@ -143,16 +143,18 @@ def test_chunks_play_open_loop_and_an_episodes_start_drops_the_rest(dataset):
         policy.with_options(execute=4)
 
 
-def test_every_search_works_on_a_saved_policy_with_images(tmp_path):
+@pytest.mark.parametrize(("share_encoder", "encoders"), [(True, 1), (False, 2)])
+def test_every_search_works_on_a_saved_policy_with_images(share_encoder, encoders, tmp_path):
     env = partial(Anything, NESTED, Box(2, 6, (2, 1)), lambda obs, action: action.sum())
-    run = trainer(env, small_fmq(chunk=2, batch_size=4, learning_starts=0), dataset=random_play(env))
+    settings = small_fmq(chunk=2, batch_size=4, learning_starts=0, share_encoder=share_encoder)
+    run = trainer(env, settings, dataset=random_play(env))
     convolutions = [
         m.weight for m in run.agent.controller.modules() if isinstance(m, torch.nn.Conv2d) and m.weight.requires_grad
     ]
     before = [weight.detach().clone() for weight in convolutions]
     run.pretrain(2)
     run.train(2)
-    assert len(convolutions) == 6 and not any(map(torch.equal, before, convolutions))
+    assert len(convolutions) == 3 * encoders and not any(map(torch.equal, before, convolutions))
     run.save(tmp_path)
     policy = hl.load_policy(tmp_path, device="cpu")
     searches = BestOfN(1, steps=2), Softmax(), BeamSearch(), Guided(steps=2), SMC(steps=2, inner_steps=2)

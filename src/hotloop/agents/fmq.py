@@ -1,23 +1,23 @@
 """Flow-map Q-guidance (Ziakas, Russo and Bose): imitate a dataset in one network pass, then follow the critic."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from gymnasium.spaces import Box
-from torch import Tensor
+from torch import Tensor, nn
 
 from hotloop.agents.advice import require_actions
+from hotloop.agents.fmq_controller import FMQController
+from hotloop.agents.fmq_replay import FMQReplay
 from hotloop.agents.off_policy import off_policy_defaults
 from hotloop.agents.survey import Survey
+from hotloop.agents.trials import BROAD, Trials
 from hotloop.contract import (
     Abilities,
     Agent,
     Clock,
-    Controller,
-    Decision,
     Metrics,
     Run,
     Settings,
@@ -30,17 +30,19 @@ from hotloop.contract import (
 )
 from hotloop.errors import SettingError, warn
 from hotloop.flow import batches
+from hotloop.flow.denoiser import ActorFactory, Denoiser
 from hotloop.flow.networks import Actor, Critics
-from hotloop.flow.particles import Reward, differentiating, gradient
-from hotloop.flow.search import BestOfN, FromNoise, Search
+from hotloop.flow.particles import differentiating, gradient
+from hotloop.graphs import heartbeat
 from hotloop.graphs.cuda import concurrently
 from hotloop.losses import td_loss, td_target
+from hotloop.nets.cameras import BackboneFactory
 from hotloop.nets.encoders import EncoderFactory, has_image
 from hotloop.nets.mlp import HeadFactory
 from hotloop.nets.modes import eval_mode
-from hotloop.nets.normalizers import ObservationNormalizer, RunningMoments
+from hotloop.nets.normalizers import RunningMoments
 from hotloop.optim import Adam, Optimizer, frozen_copy, linear, polyak_update, updates_due
-from hotloop.replay.chunks import ChunkReplay
+from hotloop.optim.targets import learning_copy
 from hotloop.replay.windows import Chunks
 from hotloop.settings import (
     Count,
@@ -49,15 +51,17 @@ from hotloop.settings import (
     Fraction,
     NonNegative,
     Positive,
+    Range,
     WholeNumber,
     Widths,
     fill_defaults,
-    require_count,
+    given,
     suggesting_names,
 )
+from hotloop.spaces.images import SMALLEST_IMAGE
 from hotloop.system.ranks import share_among
 from hotloop.system.seeds import Rng, derive_seed
-from hotloop.trees import Tree
+from hotloop.trees import Tree, tree_map
 from hotloop.values import soft_value
 
 VECTOR_DEFAULTS: dict[str, Any] = {"lr": 1e-3, "batch_size": 128}
@@ -66,10 +70,16 @@ PUBLISHED: dict[str, Any] = {
     **{"lr": 3e-4, "lr_decay": False, "batch_size": 256, "hidden": (512,) * 4, "time_features": 64, "chunk": 5},
     **{"target_candidates": 32, "trust_radius": 1.0, "anchor_tau": 0.0, "target_tau": 0.005, "reward_scale": 1.0},
     **{"capacity": 2_000_000, "learning_starts": 5_000, "normalize_observations": False, "gamma": 0.99},
-    **{"normalize_gradient": "row", "updates_per_step": 1.0},
+    **{"normalize_gradient": "row", "updates_per_step": 1.0, "trials": False, "share_encoder": False},
+}
+IMITATION: dict[str, Any] = {
+    **{"critics": 0, "history": 2, "chunk": 16, "network": "residual", "hidden": (256,) * 3, "weight_decay": 0.01},
+    **{"ema": 0.999, "image_size": 96, "crop": 0.875, "resnet": (16, 32)},
 }
 LONGEST_WARMUP, LONGEST_ANNEALING = 5_000, 50_000  # updates
-_ONE_STEP = BestOfN(1)
+LONGEST_EPISODE = 10_000  # steps, past which a trial seems to wait in vain
+FROM_NOISE = 0.75  # the share of a trial's rows that fit the very jump which a policy takes
+SPREAD_ROWS, SPREAD_DRAWS = 8, 4
 
 
 @suggesting_names
@@ -78,7 +88,7 @@ class FMQ(Settings):
     """A flow-map policy for bounded Box actions. A setting left at None is chosen to suit the task and the data."""
 
     lr: NonNegative | None = None
-    """Adam's rate at the start of each phase: 1e-3, or 3e-4 with images."""
+    """Adam's rate at the start of each phase: 1e-3, or 3e-4 with images. A residual network has 2e-3, or 1e-3."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over each phase."""
     gamma: Fraction = 0.99
@@ -87,34 +97,46 @@ class FMQ(Settings):
     """Windows per update: 128, or 64 with images. It grows with many environments."""
     hidden: Widths = (128, 128)
     """Layer widths of the actor and of each critic, after their encoders."""
+    network: Literal["mlp", "residual"] = "mlp"
+    """The actor: an MLP that gives a velocity, or a block for each entry of hidden, which predicts the clean chunk."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's."""
+    ema: Annotated[float, Range(0, 0.99999)] = 0.0
+    """A policy plays a moving average of the weights, of which each update keeps this share. 0 plays the latest."""
+    history: Annotated[int, Range(1, 32)] = 1
+    """How many of the latest observations the networks read."""
     time_features: WholeNumber = 0
-    """Sines and cosines that stand for each time. 0 gives the actor the raw times."""
+    """Sines and cosines that stand for each time in the MLP. 0 gives it the raw times."""
     chunk: Count = 1
     """Consecutive actions that the actor gives at once."""
+    execute: Count | None = None
+    """How many of them are played before the next plan: all. The critics score only those."""
     candidates: Count = 32
-    """Actions among which the critics choose when acting."""
+    """Actions among which the critics choose when acting. With trials, only while that is the better way."""
     target_candidates: Count | None = None
     """The same for the critics' target, where they are most of an update's cost: at most 4."""
     teacher: batches.Teacher = "eulerian"
-    """What the jumps are distilled from."""
+    """What the MLP's jumps are distilled from. A network that predicts the clean chunk learns progressively."""
     critics: WholeNumber | None = None
-    """How many critics: 2, or 0 without rewards. 0 is plain imitation."""
+    """How many critics: 2, or 0 if the dataset has no rewards. 0 is plain imitation."""
     target_tau: Fraction = 0.01
     """How far the target critics move towards the critics after each update."""
     soft_temperature: Positive | None = None
     """Bootstrap from the candidates' log-mean-exp value at this temperature, in reward units, not from the best."""
     keep_early_terminations: bool = True
     """Let the critics learn from windows that terminate before their last step."""
+    trials: bool | None = None
+    """Keep an online step only on the evidence of episodes. On after data, unless a radius or anchor_tau is set."""
     trust_radius: NonNegative | None = None
-    """How far an online target lies from the anchor's velocity: 3 from a frozen anchor, 0.3 from a moving one."""
+    """How far an online target lies from the anchor: 3, or 0.3 if that moves. Trials measure a first, and adapt it."""
     radius_caution: NonNegative = 0.3
-    """Shrinks the radius where the critics disagree. 0 keeps it fixed."""
+    """Without trials: shrinks the radius where the critics disagree. 0 keeps it fixed."""
     anchor_tau: Fraction | None = None
     """How far the anchor follows the actor after each online update: 0 with a dataset, 0.01 without."""
     gradient_at_actor: bool = False
-    """Take the critic's gradient at the actor's action, not at the anchor's."""
+    """Without trials: take the critic's gradient at the actor's action, not at the anchor's."""
     normalize_gradient: batches.Normalization | None = None
-    """Make that gradient's length 1 in each row, or on average over the batch. Row with chunks or a moving anchor."""
+    """Without trials: make its length 1 in each row, or on average. Row with chunks or a moving anchor."""
     diagonal_weight: NonNegative = 0.0
     """The weight of flow matching in online updates."""
     distillation_weight: NonNegative = 0.0
@@ -125,16 +147,60 @@ class FMQ(Settings):
     """Standardise vectors by the dataset, or without one, by the replay as it fills."""
     capacity: Count = DefaultCount(100_000)
     """Online transitions that the replay holds, beside the dataset. It grows with many environments."""
+    dataset_share: Fraction | None = None
+    """The dataset's share of each online batch: half in trials, and otherwise its share of all the transitions."""
     learning_starts: WholeNumber | None = None
-    """Steps before the first online update: 0 with a dataset, and otherwise 1,000 or 10 for each environment."""
+    """Steps before the first online update: 0 with a dataset of rewards, or else 1,000 or 10 for each environment."""
     updates_per_step: Positive = DefaultNumber(1.0)
     """Online updates per transition. It falls with many environments."""
+    image_size: Annotated[int, Range(SMALLEST_IMAGE)] | None = None
+    """Images whose shorter side is longer than this shrink to it, on the device."""
+    crop: Annotated[float, Range(0.5, 1)] = 1.0
+    """The share of each side of an image that is then kept."""
+    augment: bool | None = None
+    """Train on crops from anywhere, in slightly changed light. On if images are cropped and the encoder learns."""
+    resnet: Widths = ()
+    """Stage widths of a ResNet with spatial softmax for each camera. Without any, images meet the ConvNet."""
+    backbone: BackboneFactory | None = None
+    """A function that makes a pretrained network, which all cameras share in the place of those."""
     encoder: EncoderFactory | None = None
-    """A function from the observation space to a module that gives [batch, features]."""
+    """A function from the observation space to a module that gives [batch, features], in the place of them all."""
+    encoder_lr: NonNegative | None = None
+    """The encoder's own rate: lr, or a tenth of it with a backbone. 0 freezes the encoder."""
+    share_encoder: bool | None = None
+    """One encoder serves the actor and the critics, and reads each frame alone. On, but for the paper's settings."""
+    actor: ActorFactory | None = None
+    """A function from (features, chunk, action_size) to your own network, which predicts the clean chunk."""
     actor_head: HeadFactory | None = None
     """A function from the numbers of inputs and outputs to a module, in the place of the actor's MLP."""
     critic_head: HeadFactory | None = None
     """The same for each critic, which reads the features joined to the chunk."""
+
+    settings_of_older_files: ClassVar = {"trials": False, "share_encoder": False}
+    optional_parts: ClassVar = ("critics", "trials")
+    inputs_of_weights: ClassVar = ("image_size", "crop")
+    units_of_weights: ClassVar = ("execute",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for is_wrong, problem in (
+            ((self.execute or 1) > self.chunk, f"execute={self.execute} is more than chunk={self.chunk}. Lower it."),
+            (self.network == "residual" and not self.hidden, "A residual network needs at least one hidden width."),
+            (self.actor and self.actor_head, "actor and actor_head each replace the actor's network. Give only one."),
+            (self.backbone and self.encoder, "backbone and encoder each replace the encoder. Give only one."),
+            (
+                self.share_encoder is False and (self.backbone or self.resnet or self.encoder_lr is not None),
+                "backbone, resnet and encoder_lr are for a shared encoder. Give share_encoder=True too.",
+            ),
+        ):
+            if is_wrong:
+                raise SettingError(problem)
+
+    @classmethod
+    def imitation(cls, **changes: Any) -> "FMQ":
+        """Settings for demonstrations: it reads 2 observations, predicts 16 actions in one pass, and plays half."""
+        chunk = changes.get("chunk", IMITATION["chunk"])
+        return cls(**IMITATION | {"execute": max(1, chunk // 2) if isinstance(chunk, int) else None} | changes)
 
     @classmethod
     def published(cls, **changes: Any) -> "FMQ":
@@ -154,186 +220,113 @@ class FMQ(Settings):
         return settings | {name: value for name, value in ran_with.items() if settings[name] is None}
 
     def abilities(self, has_rewards: bool) -> Abilities:
-        return Abilities(learns_online=has_rewards and self.critics != 0, takes_dataset=True, pretrains=True)
+        return Abilities(
+            learns_online=has_rewards if self.critics is None else self.critics > 0, takes_dataset=True, pretrains=True
+        )
 
     def resolved(self, spec: Spec) -> Any:
         others = {"critics": 2 if spec.has_rewards else 0, "target_candidates": min(self.candidates, 4)}
-        return fill_defaults(self, _defaults_of(spec) | others)
+        filled = fill_defaults(self, self._by_input(spec) | others | {"execute": self.chunk, "share_encoder": True})
+        return fill_defaults(filled, {"encoder_lr": filled.lr / 10}) if self.backbone and filled.lr else filled
+
+    def for_trained_weights(self) -> "FMQ":
+        return fill_defaults(self, {"trials": self.trust_radius is None and not self.anchor_tau})
 
     def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
-        anchor_tau = 0.0 if has_dataset else 0.01
+        trials = bool((self.for_trained_weights() if has_dataset else self).trials)
+        anchor_tau = 0.0 if has_dataset or trials else 0.01
         anchor_moves = bool(anchor_tau if self.anchor_tau is None else self.anchor_tau)
         return off_policy_defaults(
             num_envs,
-            batch_size=_defaults_of(spec)["batch_size"],
+            batch_size=self._by_input(spec)["batch_size"],
             updates_per_step=FMQ.updates_per_step,
-            learning_starts=0 if has_dataset else 1_000,
+            learning_starts=0 if has_dataset and spec.has_rewards else 1_000,
             capacity=FMQ.capacity,
         ) | {
             "anchor_tau": anchor_tau,
-            "trust_radius": 0.3 if anchor_moves else 3.0,
+            "trials": trials,
+            "trust_radius": None if trials else 0.3 if anchor_moves else 3.0,
+            "dataset_share": 0.5 if trials else None,
             "normalize_gradient": "row" if anchor_moves or self.chunk > 1 else "batch",
         }
 
-    def controller(self, spec: Spec) -> "FMQController":
+    def controller(self, spec: Spec) -> FMQController:
         require_actions(spec, "FMQ", Box)
         return FMQController(self, spec)
 
     def build(self, spec: Spec, run: Run) -> "FMQAgent":
         return FMQAgent(self, spec, run)
 
-
-def _defaults_of(spec: Spec) -> dict[str, Any]:
-    return IMAGE_DEFAULTS if has_image(spec.observation_space) else VECTOR_DEFAULTS
-
-
-class FMQController(Controller):
-    """Searches for a chunk, and plays it open loop. The carry is that chunk, and how much of it is used."""
-
-    reward_scale: Tensor
-    pretrained: Tensor
-    online: Tensor
-
-    def __init__(self, settings: FMQ, spec: Spec) -> None:
-        super().__init__()
-        self.settings = s = settings.resolved(spec)
-        self.normalizer = ObservationNormalizer(spec.observation_space, vectors=s.normalize_observations)
-        self.actor = Actor(spec, s.chunk, s.hidden, s.time_features, s.encoder, s.actor_head)
-        self.critics: Any = Critics(spec, s.chunk, s.critics, s.hidden, s.encoder, s.critic_head) if s.critics else None
-        # Online updates train only the jump to the end, so guidance needs the actor as pretraining left it.
-        self.offline_actor: Any = frozen_copy(self.actor) if s.critics else None
-        self.search: Search = BestOfN(s.candidates if s.critics else 1)
-        self.plan_steps, self.reward, self._guided = s.chunk, None, False
-        self.register_buffer("reward_scale", torch.tensor(float(s.reward_scale or 1)))
-        self.register_buffer("pretrained", torch.tensor(False))
-        self.register_buffer("online", torch.tensor(False))
-
-    def with_options(self, search: Any = None, execute: int | None = None, reward: Any = None) -> "FMQController":
-        other = copy.copy(self)
-        other.search, other.reward = search or self.search, reward or self.reward
-        other.plan_steps = self.plan_steps if execute is None else execute
-        require_count(1, self.settings.chunk, execute=other.plan_steps)
-        if not isinstance(other.search, Search):
-            raise SettingError(f"search must be one such as hl.flow.BestOfN(32), not {search!r}.")
-        if other.search.needs_diagonal and not self.pretrained and not self.settings.diagonal_weight:
-            raise SettingError(
-                f"{type(other.search).__name__} needs the flow's velocity field, which this policy has never learned. "
-                "Pretrain it, train it with diagonal_weight and distillation_weight, or use Softmax."
-            )
-        other._guided = other.search.needs_diagonal and self.offline_actor is not None and bool(self.pretrained)
-        return other
-
-    def ways_to_score(self) -> dict[str, dict[str, Any]]:
-        """A searched score comes with the one-step score."""
-        one_step: dict[str, dict[str, Any]] = {"one-step": {"search": _ONE_STEP}}
-        return one_step if self.search == _ONE_STEP else {self.search.label: {}} | one_step
-
-    def export_noise(self, deterministic: bool) -> tuple[int, ...]:
-        if type(self.search) is not BestOfN:
-            raise SettingError(
-                f"{type(self.search).__name__} cannot be exported: it takes gradients or random draws as it "
-                "goes. Export policy.with_options(search=hl.flow.BestOfN(n)), where n = 1 is the one-step policy."
-            )
-        return self.search.n, self.actor.flow.action_dim
-
-    def act_from_noise(self, obs: Tree, noise: Tensor) -> Tensor:
-        chunks = self.with_options(search=FromNoise(self.search, noise)).plan(obs, None)
-        return chunks.unflatten(1, (self.settings.chunk, -1))
-
-    def initial_carry(self, n: int) -> Tree:
-        plan = self.reward_scale.new_zeros(n, self.actor.flow.action_dim)
-        return None if self.settings.chunk == 1 else (plan, plan.new_zeros(n, dtype=torch.int64))
-
-    def act(
-        self,
-        obs: Tree,
-        carry: Tree,
-        first: Tensor,
-        generator: torch.Generator,
-        explore: bool,
-        legal: Tensor | None = None,
-    ) -> Decision:
-        if carry is None:
-            return Decision(self.plan(obs, generator))
-        (plan, used), renewed = carry, self.needs_plan(carry, first)
-        plan = torch.where(renewed[:, None], self.plan(obs, generator), plan)
-        return self.follow_plan((plan, torch.where(renewed, 0, used)))
-
-    def needs_plan(self, carry: Tree, first: Tensor) -> Tensor:
-        _, used = carry
-        return first | (used == 0) | (used >= self.plan_steps)
-
-    def follow_plan(self, carry: Tree) -> Decision:
-        plan, used = carry
-        steps = plan.view(len(plan), self.settings.chunk, -1)
-        return Decision(steps.take_along_dim(used[:, None, None], 1)[:, 0], (plan, used + 1))
-
-    def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
-        chunk = self.plan(obs, Rng(0, first.device).generator)
-        return self._q(self._critics().encoder(self.normalizer(obs)), chunk)
-
-    def plan(self, obs: Tree, generator: torch.Generator | None) -> Tensor:
-        actor = self.offline_actor if self._guided else self.actor
-        standard = self.normalizer(obs)
-        reward: Reward = self.reward or self._q
-        reads_critics = self.reward is None and self.critics is not None and self.search != _ONE_STEP
-        reward_obs = self._critics().encoder(standard) if reads_critics else obs
-        return self.search(actor.flow, reward, actor.encoder(standard), generator=generator, reward_obs=reward_obs)
-
-    def combined(self, q: Tensor) -> Tensor:
-        """One value from [critics, ...]: their mean offline, and their minimum online."""
-        return torch.where(self.online, q.amin(0), q.mean(0))
-
-    def _q(self, features: Tensor, action: Tensor) -> Tensor:
-        q = self._critics()(features, action)
-        return (q.amin(0) if self.search.pessimistic else self.combined(q)) / self.reward_scale
-
-    def _critics(self) -> Critics:
-        if self.critics is None:
-            raise SettingError(
-                "This policy only imitates, and has no critic to give values. Search with "
-                "with_options(reward=...), or train on data with rewards."
-            )
-        return self.critics
+    def _by_input(self, spec: Spec) -> dict[str, Any]:
+        images = has_image(spec.observation_space)
+        defaults = IMAGE_DEFAULTS if images else VECTOR_DEFAULTS
+        is_built_in_residual = self.network == "residual" and self.actor is None
+        return defaults | {"lr": 1e-3 if images else 2e-3} if is_built_in_residual else defaults
 
 
 class FMQAgent(Agent):
-    """Without critics it only imitates.
+    """Without critics it only imitates. `actor` and `encoder` are the networks that learn.
+
+    They are the controller's own, unless weight averaging or trials stand between them and what a policy plays.
 
     A subclass may replace `imitation_losses`, `improvement_loss`, `critic_loss`, `shape_reward`, `add_networks` or
     `make_optimizer`.
     """
 
     controller: FMQController
+    actor: Actor
+    encoder: Any
     progress: Tensor
+    averaging: Tensor
     off_policy = True
-    progress_figures: ClassVar = {"diagonal_loss": "flow loss {:.3f}"}
+    progress_figures: ClassVar = {"diagonal_loss": "flow loss {:.3f}", "validation_loss": "validation {:.3g}"}
 
     def __init__(self, settings: FMQ, spec: Spec, run: Run) -> None:
         super().__init__()
-        if settings.critics and not spec.has_rewards:
-            raise SettingError("The dataset has no rewards for the critics to learn from. Leave critics out.")
         self.settings = s = settings_for_run(settings, spec, run)
+        if s.trials and s.anchor_tau:
+            raise SettingError("In trials the anchor moves only on evidence. Leave out anchor_tau, or trials.")
+        if s.critics and not spec.has_rewards and not run.num_envs:
+            raise SettingError(
+                "The dataset has no rewards for the critics to learn from. Leave critics out, or give an environment."
+            )
         self.device, self.has_rewards, self.controller = run.device, spec.has_rewards, s.controller(spec)
         self.rewards = RunningMoments((), eps=0.0)
         self.register_buffer("progress", torch.zeros(()))
+        self.register_buffer("averaging", torch.ones(()), persistent=False)
+        self._choose_networks_that_learn(run)
         self.add_networks(spec)
         self.to(run.device)
+        self._groups: list[str] = []
         self.optimizer = self.make_optimizer()
-        stored = run if s.critics else replace(run, num_envs=0)  # imitation keeps none of an environment's steps
-        self.replay = ChunkReplay(s.capacity, spec, stored, chunk=s.chunk, gamma=s.gamma)
-        self._warned_of_idle_critics = False
+        self.replay = self._make_replay(spec, run)
+        self._warned_of: set[str] = set()
         self.survey = Survey(self.controller.normalizer, self.replay.online)
         self.rng = Rng(derive_seed(run.seed, "noise"), run.device)
         if s.critics:
             # The anchor is the policy that online updates stay near.
             self.target, self.anchor = frozen_copy(self.controller.critics), frozen_copy(self.controller.actor)
+        self.trials: Any = Trials(run.num_envs, run.device) if s.critics and s.trials and run.num_envs else None
+        if self.trials is not None:
+            self.former_actor, self.replay.return_steps = frozen_copy(self.controller.actor), self.trials.return_steps
         if run.dataset is not None:
             share_among(run.ranks, self)
             self._measure_units()
 
     def make_optimizer(self) -> Optimizer:
-        return Adam(self.named_parameters(), self.settings.lr)
+        """The encoder has a rate of its own if it is given one. In trials, so have both it and the actor."""
+        s, is_on_trial = self.settings, self.controller.challenger is not None
+        apart = {"actor": self.actor} if is_on_trial else {}
+        if _learns(self.encoder) and (is_on_trial or s.encoder_lr is not None):
+            apart["encoder"] = self.encoder
+        group_of = {parameter: name for name, network in apart.items() for parameter in network.parameters()}
+        groups: dict[str, list[tuple[str, nn.Parameter]]] = {}
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad:
+                groups.setdefault(group_of.get(parameter, "rest"), []).append((name, parameter))
+        self._groups, rates = list(groups), given(encoder=s.encoder_lr)
+        described = [{"params": members, "lr": rates.get(name, s.lr)} for name, members in groups.items()]
+        return Adam(described, s.lr, weight_decay=s.weight_decay)
 
     def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """In format 1, imitation with an environment had a replay too, which stayed empty."""
@@ -342,13 +335,19 @@ class FMQAgent(Agent):
 
     def observe(self, step: Step) -> None:
         self.replay.store(step._replace(reward=self.reward_to_learn(step)))
+        if self.trials is not None:
+            self.trials.observe(step)
 
     def interrupt(self) -> None:
         self.replay.interrupt()
+        if self.trials is not None:
+            self.trials.interrupt()
 
     def anneal(self, clock: Clock) -> None:
-        lr = self.optimizer.first_lr
-        self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if self.settings.lr_decay else lr)
+        s, lr = self.settings, self.optimizer.first_lr
+        self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if s.lr_decay else lr)
+        if s.ema:  # early weights are soon forgotten, as in Diffusion Policy
+            self.averaging.fill_(max(1 - s.ema, (1 + max(0, clock.previous)) ** -0.75))
 
     def anneal_offline(self, clock: Clock) -> None:
         warmup, end = min(clock.total // 20, LONGEST_WARMUP), min(clock.total // 4, LONGEST_ANNEALING)
@@ -356,132 +355,281 @@ class FMQAgent(Agent):
         self.anneal(clock)
 
     def due(self, clock: Clock) -> Iterator[Work]:
+        if self.trials is not None:
+            yield self.judge
         for number in updates_due(clock, self.settings.learning_starts, self.settings.updates_per_step):
+            if self.replay.cache_is_stale:
+                yield self.encode_dataset
             if number == 0:
                 yield self.begin_online
-            if self.replay.dataset is None:  # a dataset fixes the units, on which the frozen actors rely
+            if self.replay.dataset is None and self.trials is None:  # otherwise a frozen actor relies on the units
                 yield from self.survey.before_update(number)
             yield self.online_update
 
     def due_offline(self, clock: Clock) -> Iterator[Work]:
+        if self.replay.cache_is_stale:
+            yield self.encode_dataset
         yield self.offline_update
 
     def offline_update(self) -> Metrics:
         s, controller = self.settings, self.controller
-        batch = self._standardized(self.replay.draw_offline(s.batch_size))
-        diagonal, distillation = self.imitation_losses(controller.actor.encoder(batch.obs), batch, self.progress)
-        distillation = torch.where(self.progress > 0, distillation, 0)
-        critic_loss, metrics = self._critic_terms(batch) if s.critics else (0.0, {})
+        batch = self._perceived(self.replay.draw_offline(s.batch_size), self.encoder)
+        diagonal, distillation = self.imitation_losses(self.actor.encoder(batch.obs), batch, self.progress)
+        teaches_critics = s.critics and self.has_rewards
+        critic_loss, metrics = self._critic_terms(batch, s.target_candidates) if teaches_critics else (0.0, {})
         grad_norm = self.optimizer.minimize(diagonal + distillation + critic_loss)
+        self._update_played_networks()
         if s.critics:
             polyak_update(self.target, controller.critics, s.target_tau)
             polyak_update(controller.offline_actor, controller.actor)
+        if teaches_critics and controller.challenger is not None:
+            self._search_if_data_are_broad(batch)
         controller.pretrained.fill_(True)
         losses = {"diagonal_loss": diagonal.detach(), "distillation_loss": distillation.detach()}
         return metrics | {"grad_norm": grad_norm} | losses
 
-    @on_host
-    def begin_online(self) -> None:
-        controller = self.controller
-        if self.replay.dataset is None and not (controller.pretrained or controller.online):
-            self._measure_units()  # weights that were trained in another run keep the units that they came with
-        polyak_update(self.anchor, controller.actor)
-        controller.online.fill_(True)
-
     def online_update(self) -> Metrics:
-        s, controller = self.settings, self.controller
-        batch = self._standardized(self.replay.draw(s.batch_size))
-        features = controller.actor.encoder(batch.obs)
+        s, controller, trials = self.settings, self.controller, self.trials
+        with torch.set_grad_enabled(trials is None):  # in trials the encoder holds still, as the trusted actor needs
+            batch = self._perceived(self.replay.draw(s.batch_size), controller.encoder if trials else self.encoder)
+        # The critics alone shape a shared encoder online (Yarats et al., 2022).
+        features = self.actor.encoder(tree_map(Tensor.detach, batch.obs))
         actor_loss = self.improvement_loss(features, batch)
         if s.diagonal_weight or s.distillation_weight:
             diagonal, distillation = self.imitation_losses(features, batch, 1.0)
             actor_loss = actor_loss + s.diagonal_weight * diagonal + s.distillation_weight * distillation
-        critic_loss, metrics = self._critic_terms(batch)
-        grad_norm = self.optimizer.minimize(actor_loss + critic_loss)
+        critic_loss, metrics = self._critic_terms(batch, 1 if trials else s.target_candidates)
+        if trials is not None:
+            shares = {"actor": trials.share_of_rate(), "encoder": 0.0, "rest": 1.0}
+            grad_norm = self.optimizer.minimize(actor_loss + critic_loss, [shares[name] for name in self._groups])
+            trials.fitting.add_(1)
+        else:
+            grad_norm = self.optimizer.minimize(actor_loss + critic_loss)
+            self._update_played_networks()
         polyak_update(self.target, controller.critics, s.target_tau)
         if s.anchor_tau:
-            polyak_update(self.anchor, controller.actor, s.anchor_tau)
+            polyak_update(self.anchor, self.actor, s.anchor_tau)
         return metrics | {"grad_norm": grad_norm, "actor_loss": actor_loss.detach()}
 
     def imitation_losses(self, features: Tensor, batch: Chunks, progress: float | Tensor) -> tuple[Tensor, Tensor]:
         """Two scalars: flow matching, and the self-distillation of jumps whose length grows with `progress`."""
-        flow, generator = self.controller.actor.flow, self.rng.generator
+        flow, generator = self.actor.flow, self.rng.generator
+        if isinstance(flow, Denoiser):  # past an episode's end it learns to repeat the last action
+            return flow.losses(features, batch.action, generator)
         diagonal = batches.diagonal_batch(features, batch.action, generator=generator)
         jumps = batches.esd_batch(features, batch.action, progress, generator=generator)
         distillation = batches.distillation_loss(flow, jumps, self.settings.teacher, batch.valid)
+        if isinstance(progress, Tensor):
+            distillation = torch.where(progress > 0, distillation, 0)
         return batches.diagonal_loss(flow, diagonal, batch.valid), distillation
 
     def improvement_loss(self, features: Tensor, batch: Chunks) -> Tensor:
-        """A scalar: how far the actor's jump to the end is from the anchor's, moved up the first critic's gradient."""
-        s, critics = self.settings, self.controller.critics
-        _, x, r, _, _ = batches.diagonal_batch(features, batch.action, generator=self.rng.generator)
-        velocity = self.controller.actor.flow(features, x, r, 1.0)
+        """A scalar: how far the actor's jump to the end is from the anchor's, moved up the critics' gradient."""
+        s, critics, trials = self.settings, self.controller.critics, self.trials
+        r, x = batches.starts_of_jumps(batch.action, FROM_NOISE if trials else 0.0, self.rng.generator)
+        velocity = self.actor.flow(features, x, r, 1.0)
         with torch.no_grad(), eval_mode(critics):
             anchored = self.anchor.flow(self.anchor.encoder(batch.obs), x, r, 1.0)
             critic_features = critics.encoder(batch.obs)
-            landing = x.addcmul(1 - r, velocity if s.gradient_at_actor else anchored).clamp(-1, 1)
+            landing = x.addcmul(1 - r, velocity if s.gradient_at_actor or trials else anchored).clamp(-1, 1)
             with differentiating(landing) as action:
                 q = critics(critic_features, action)
-                slope = gradient(q[0], action)
-            shift = batches.trust_region_shift(slope, q, s.trust_radius, s.radius_caution, s.normalize_gradient)
-        return batches.masked_mse(velocity - (anchored + shift), batch.valid)
+                slope = gradient(q if trials else q[0], action)
+            if trials is not None:
+                shift = batches.bounded_shift(slope, landing, trials.radius)
+            else:
+                shift = batches.trust_region_shift(slope, q, s.trust_radius, s.radius_caution, s.normalize_gradient)
+        error = velocity - (anchored + shift)
+        # A denoiser's velocity has no bound near time 1, so its error is taken where the jump lands.
+        return batches.masked_mse(error * (1 - r) if isinstance(self.actor.flow, Denoiser) else error, batch.valid)
 
     def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """Each critic's loss on each row, from their values [critics, rows] and the target [rows]."""
         return td_loss(q, target)
 
     @torch.no_grad()
-    def q_target(self, batch: Chunks) -> Tensor:
-        """The current networks choose the next chunk, and the target critics only evaluate it."""
+    def q_target(self, batch: Chunks, candidates: int | None = None) -> Tensor:
+        """The current networks choose the next chunk among `candidates`, and the target critics only evaluate it."""
         s, controller, obs = self.settings, self.controller, batch.next_obs
-        actor, count = controller.actor, s.target_candidates
+        actor, count = self.actor, candidates or s.target_candidates
 
         def scores(critics: Critics) -> Tensor:
-            q = critics(critics.encoder(obs).repeat_interleave(count, 0), candidates)
+            q = critics(critics.encoder(obs).repeat_interleave(count, 0), chunks)
             return controller.combined(q).view(-1, count)
 
-        with eval_mode(controller):
-            candidates = actor.flow.sample(actor.encoder(obs).repeat_interleave(count, 0), generator=self.rng.generator)
+        with eval_mode(controller), eval_mode(actor):
+            chunks = actor.flow.sample(actor.encoder(obs).repeat_interleave(count, 0), generator=self.rng.generator)
             if s.soft_temperature:
                 value = soft_value(scores(self.target), s.soft_temperature * controller.reward_scale)
             else:
-                best = scores(controller.critics).argmax(1)
-                chunk = candidates.unflatten(0, (-1, count)).take_along_dim(best[:, None, None], 1)[:, 0]
-                value = controller.combined(self.target(self.target.encoder(obs), chunk))
+                if count > 1:
+                    best = scores(controller.critics).argmax(1)
+                    chunks = chunks.unflatten(0, (-1, count)).take_along_dim(best[:, None, None], 1)[:, 0]
+                value = controller.combined(self.target(self.target.encoder(obs), chunks))
         return td_target(batch.reward * controller.reward_scale, batch.discount, value)
 
-    def report(self, metrics: dict[str, float]) -> dict[str, float]:
-        if metrics.get("critic_loss") == 0 and self.settings.chunk > 1 and not self._warned_of_idle_critics:
-            self._warned_of_idle_critics = True
-            warn(
-                f"The critics have had no window to learn from: every episode ends before chunk={self.settings.chunk} "
-                "steps. Lower chunk."
-            )
-        q = {"q_mean": metrics["q_mean"] / float(self.controller.reward_scale)} if "q_mean" in metrics else {}
-        return q | {"lr": float(self.optimizer.lr)}
+    def validation_loss(self, store: Any, slots: Tensor, generator: torch.Generator) -> Tensor:
+        """The mean squared error of the actions that the one-step policy would play, with their bounds at -1 and 1."""
+        played, actor = self.settings.execute, self.controller.actor
+        batch = self._perceived(self.replay.windows(store, slots, successors=False), self.controller.encoder, False)
+        error = actor.flow.sample(actor.encoder(batch.obs), generator=generator) - batch.action
+        each_step = error.unflatten(1, (self.settings.chunk, -1))[:, :played].square().mean(2)
+        return torch.where(batch.valid[:, :played], each_step, 0).sum(1) / batch.valid[:, :played].sum(1)
 
-    def _critic_terms(self, batch: Chunks) -> tuple[Tensor, Metrics]:
-        critics = self.controller.critics
+    @on_host
+    def encode_dataset(self) -> None:
+        if self.replay.cache_is_stale:
+            self.replay.fill_cache(heartbeat.beat)
+
+    @on_host
+    def begin_online(self) -> None:
+        controller = self.controller
+        # Weights that were trained in another run keep the units that they came with.
+        if self.replay.dataset is None and not (controller.pretrained or controller.online):
+            self._measure_units()
+        elif not controller.online and self.rewards.count == 0 and controller.reward_scale == 1:
+            self._measure_rewards(self.replay.online.lanes.rewards, self.replay.online.lanes.flags != 0)
+        polyak_update(self.anchor, controller.actor)
+        controller.online.fill_(True)
+        if self.trials is not None:
+            polyak_update(self.actor, controller.actor)
+            self.trials.begin(*self._spreads(), self.settings.trust_radius, bool(controller.search_is_earned))
+
+    @on_host
+    def judge(self) -> None:
+        """Once every environment has played its episode, keep or drop what was on trial, and begin the next round."""
+        controller, trials = self.controller, self.trials
+        if not trials.round_is_over():
+            return
+        ruling = trials.close_round(controller.arms.tolist(), bool(controller.search_is_earned))
+        if ruling.promote:
+            polyak_update(self.former_actor, controller.actor)
+            polyak_update(controller.actor, self.actor)
+        elif ruling.undo:
+            polyak_update(controller.actor, self.former_actor)
+        polyak_update(self.anchor, controller.actor)
+        if ruling.fall is not None:
+            polyak_update(self.actor, controller.actor)
+            self._warn_once(
+                "undo" if ruling.undo else "fall",
+                f"{ruling.fall} It is undone, and the next step is smaller. The log's falls counts any more.",
+            )
+        controller.search_is_earned.fill_(ruling.search_is_earned)
+        controller.arms.copy_(torch.tensor(trials.next_arms(can_search=self.settings.candidates > 1)))
+
+    def report(self, metrics: dict[str, float]) -> dict[str, float]:
+        s, figures = self.settings, {"lr": float(self.optimizer.lr)}
+        if metrics.get("critic_loss") == 0 and s.execute > 1:
+            self._warn_once(
+                "idle critics",
+                f"The critics have had no window to learn from: every episode ends before "
+                f"{'chunk' if s.execute == s.chunk else 'execute'}={s.execute} steps. Lower chunk.",
+            )
+        if "q_mean" in metrics:
+            figures["q_mean"] = metrics["q_mean"] / float(self.controller.reward_scale)
+        if self.trials is not None and self.controller.online:
+            figures |= self.trials.figures() | {"searching": float(self.controller.search_is_earned)}
+            if self.trials.lengths.max() > LONGEST_EPISODE:
+                self._warn_once(
+                    "endless episode",
+                    f"An episode has run for over {LONGEST_EPISODE:,} steps, and the policy changes only on the "
+                    "evidence of whole episodes. Give the environment a time limit, or use trials=False.",
+                )
+        return figures
+
+    def _critic_terms(self, batch: Chunks, candidates: int) -> tuple[Tensor, Metrics]:
+        s, critics = self.settings, self.controller.critics
         q, target = concurrently(
             self.device,
             lambda: critics(critics.encoder(batch.obs), batch.action),
-            lambda: self.q_target(batch).detach(),
+            lambda: self.q_target(batch, candidates).detach(),
         )
-        counted = batch.weight > 0 if self.settings.keep_early_terminations else batch.valid[:, -1]
+        counted = batch.weight > 0 if s.keep_early_terminations else (batch.weight > 0) & batch.valid[:, s.execute - 1]
         losses = checked_result(self.critic_loss(q, torch.where(counted, target, 0)), q.shape, "critic_loss")
         loss = torch.where(counted, losses, 0).mean()
         return loss, {"critic_loss": loss.detach(), "q_mean": q.detach().mean()}
 
-    def _standardized(self, batch: Chunks) -> Chunks:
-        normalizer = self.controller.normalizer
-        return batch._replace(obs=normalizer(batch.obs), next_obs=normalizer(batch.next_obs))
+    def _perceived(self, batch: Chunks, encoder: Any, may_augment: bool = True) -> Chunks:
+        """With the observations as the actor and the critics read them. No gradient comes from the successors."""
+        if self.replay.gives_features:
+            return batch._replace(obs=batch.obs.flatten(1), next_obs=tree_map(lambda x: x.flatten(1), batch.next_obs))
+        perceive, augmenting = self.controller.perceive, self.rng.generator if self._augments and may_augment else None
+        with torch.no_grad():
+            next_obs = None if batch.next_obs is None else perceive(batch.next_obs, encoder, augmenting)
+        return batch._replace(obs=perceive(batch.obs, encoder, augmenting), next_obs=next_obs)
+
+    def _update_played_networks(self) -> None:
+        for played, learning in ((self.controller.actor, self.actor), (self.controller.encoder, self.encoder)):
+            if played is not learning:
+                polyak_update(played, learning, self.averaging if self.settings.ema else 1.0)
+
+    @torch.no_grad()
+    def _search_if_data_are_broad(self, batch: Chunks) -> None:
+        """Where the data hold every kind of action, the critics have seen all that a search can choose."""
+        spread = self.optimizer.ranks.all_reduce_mean(self._spread(tree_map(lambda x: x[:SPREAD_ROWS], batch.obs))[0])
+        self.controller.spread.lerp_(spread, 0.05)
+        torch.gt(self.controller.spread, BROAD, out=self.controller.search_is_earned)
+
+    @torch.no_grad()
+    def _spreads(self) -> tuple[float, float, int]:
+        """`_spread` over a few batches and all ranks, and the number of entries in the played part of a chunk."""
+        draws = (self.replay.draw(self.settings.batch_size) for _ in range(4))
+        found = [torch.stack(self._spread(self._perceived(x, self.controller.encoder, False).obs)) for x in draws]
+        within, between = self.optimizer.ranks.all_reduce_mean(torch.stack(found).mean(0)).tolist()
+        return within, between, self.controller.critics.played
+
+    def _spread(self, obs: Tree) -> tuple[Tensor, Tensor]:
+        """The deviation of the policy's actions: within a typical state, and over all of them."""
+        actor = self.controller.actor
+        features = actor.encoder(obs).repeat_interleave(SPREAD_DRAWS, 0)
+        actions = actor.flow.sample(features, generator=self.rng.generator)[:, : self.controller.critics.played]
+        within = actions.unflatten(0, (-1, SPREAD_DRAWS)).var(1).mean(1).sqrt()
+        return within.sort().values[len(within) // 2], actions.var(0).mean().sqrt()
+
+    def _choose_networks_that_learn(self, run: Run) -> None:
+        s, controller = self.settings, self.controller
+        if run.dataset is not None:
+            extremes = run.ranks.gather([x.tolist() for x in run.dataset.action.aminmax(dim=0)])
+            for flow in (module for module in controller.modules() if isinstance(module, Denoiser)):
+                flow.set_range(*torch.tensor(extremes).flatten(0, 1).aminmax(dim=0))
+        actor, encoder = controller.challenger or controller.actor, controller.encoder
+        if s.ema and controller.challenger is None:
+            self.learning_actor = actor = learning_copy(controller.actor)
+        if s.ema and _learns(encoder):
+            self.learning_encoder = encoder = learning_copy(controller.encoder)
+        for played, learning in ((controller.actor, actor), (controller.encoder, encoder)):
+            if played is not learning:
+                played.requires_grad_(False)
+        vars(self).update(actor=actor, encoder=encoder)  # not as submodules, since they have owners already
+        self._augments = (s.crop < 1 and _learns(encoder)) if s.augment is None else s.augment
+
+    def _make_replay(self, spec: Spec, run: Run) -> FMQReplay:
+        s, encoder = self.settings, self.encoder
+        stored = run if s.critics else replace(run, num_envs=0)  # imitation keeps none of an environment's steps
+        is_frozen = encoder is not None and any(True for _ in encoder.parameters()) and not _learns(encoder)
+        if is_frozen and not self._augments and run.dataset is not None:  # a dataset fixes the units that it reads
+            return FMQReplay(s, spec, stored, self.controller.encoded, encoder.features)
+        return FMQReplay(s, spec, stored)
 
     @torch.no_grad()
     def _measure_units(self) -> None:
         """Measure the observations and rewards at hand. The rewards' unit never moves after that."""
         obs, reward, live = self.replay.contents()
         self.controller.normalizer.update(obs, live)
-        if self.has_rewards and self.settings.reward_scale is None:
+        if self.has_rewards:
+            self._measure_rewards(reward, live)
+
+    def _measure_rewards(self, reward: Tensor, live: Tensor) -> None:
+        if self.settings.reward_scale is None:
             self.rewards.update(reward, live)
             size = (self.rewards.variance + self.rewards.mean.square()).sqrt()
             self.controller.reward_scale.copy_(torch.where(size > 0, 1 / size, 1))
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
+            warn(message)
+
+
+def _learns(network: nn.Module | None) -> bool:
+    return network is not None and any(parameter.requires_grad for parameter in network.parameters())

@@ -121,6 +121,24 @@ def trust_region_shift(
     return gradient * (radius / (1 + caution * disagreement / (disagreement.mean() + 1e-8)))[:, None]
 
 
+def starts_of_jumps(action: Tensor, from_noise: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """A time [rows, 1] and its point on the line from fresh noise to `action`. The share `from_noise` of them is 0."""
+    noise, r = _noise_and_uniforms(None, action, 1, generator)
+    if from_noise:
+        r = ((r - from_noise) / (1 - from_noise)).clamp(min=0)
+    return r, noise.lerp(action, r)
+
+
+def bounded_shift(gradient: Tensor, action: Tensor, radius: Tensor) -> Tensor:
+    """A step up each row's gradient, of `radius` at most, and shorter where the gradient is below the batch's mean.
+
+    Where the action hardly matters the gradient is mostly noise, and a full step would add that to the policy.
+    """
+    gradient = torch.where((action.abs() >= 1) & (gradient * action > 0), 0, gradient)  # past a bound is no way up
+    lengths = gradient.norm(dim=1, keepdim=True)
+    return gradient * (radius / (lengths.maximum(lengths.mean()) + 1e-8))
+
+
 def masked_mse(error: Tensor, valid: Tensor | None) -> Tensor:
     if valid is not None and valid.shape[1] > 1:
         error = torch.where(valid[:, :, None], error.unflatten(1, (valid.shape[1], -1)), 0)

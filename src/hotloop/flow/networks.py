@@ -1,56 +1,56 @@
-"""The actor and the critics of a flow policy, each behind an encoder of its own."""
+"""The actor and the critics of a flow policy. Each is behind an encoder of its own, which passes features on."""
 
-from collections.abc import Sequence
+from typing import Any
 
+import gymnasium as gym
 import torch
 from torch import Tensor
 
-from hotloop.contract import Spec
 from hotloop.flow.actor import FlowMapActor
+from hotloop.flow.denoiser import Denoiser
 from hotloop.kernels.shortcuts import gelu
 from hotloop.module import Module
-from hotloop.nets.distributions import bounded_action_size
 from hotloop.nets.encoders import Encoder, EncoderFactory
-from hotloop.nets.mlp import CustomEnsemble, EnsembleMLP, HeadFactory
+from hotloop.nets.mlp import CustomEnsemble, EnsembleMLP
 
 
 class Actor(Module):
-    """A search asks `flow` many times about one observation, so encoding is a separate step."""
+    """A search asks `flow` many times about one observation, so encoding is a separate step.
 
-    def __init__(
-        self,
-        spec: Spec,
-        chunk: int,
-        hidden: Sequence[int],
-        time_features: int,
-        encoder: EncoderFactory | None,
-        head: HeadFactory | None,
-    ) -> None:
+    Args:
+        space: Of what it reads.
+        size: Of one step's action.
+        s: FMQ's settings.
+        encoder: Makes a user's own encoder.
+    """
+
+    def __init__(self, space: gym.Space, size: int, s: Any, encoder: EncoderFactory | None) -> None:
         super().__init__()
-        size = chunk * bounded_action_size(spec.action_space, "A flow policy")
-        self.encoder = Encoder(spec.observation_space, encoder)
-        self.flow = FlowMapActor(self.encoder.features, size, hidden=hidden, time_features=time_features, head=head)
+        self.encoder = Encoder(space, encoder)
+        features = self.encoder.features
+        self.flow: FlowMapActor | Denoiser
+        if s.network == "residual" or s.actor is not None:
+            self.flow = Denoiser(features, s.chunk, size, s.hidden, s.actor_head, s.actor)
+        else:
+            self.flow = FlowMapActor(
+                features, s.chunk * size, hidden=s.hidden, time_features=s.time_features, head=s.actor_head
+            )
 
 
 class Critics(Module):
-    def __init__(
-        self,
-        spec: Spec,
-        chunk: int,
-        count: int,
-        hidden: Sequence[int],
-        encoder: EncoderFactory | None,
-        head: HeadFactory | None,
-    ) -> None:
+    """They read the first `played` entries of a chunk, since the rest of it is never executed."""
+
+    def __init__(self, space: gym.Space, played: int, s: Any, encoder: EncoderFactory | None) -> None:
         super().__init__()
-        self.encoder = Encoder(spec.observation_space, encoder)
-        inputs = self.encoder.features + chunk * bounded_action_size(spec.action_space, "A flow policy")
+        self.encoder, self.played = Encoder(space, encoder), played
+        inputs = self.encoder.features + played
         self.heads = (
-            EnsembleMLP(count, inputs, hidden, 1, activation=gelu, layer_norm=True)
-            if head is None
-            else CustomEnsemble(head, count, inputs, 1, "critic_head")
+            EnsembleMLP(s.critics, inputs, s.hidden, 1, activation=gelu, layer_norm=True)
+            if s.critic_head is None
+            else CustomEnsemble(s.critic_head, s.critics, inputs, 1, "critic_head")
         )
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
         """[critics, rows], from what `encoder` gave."""
-        return self.heads(torch.cat([features, action], 1)).squeeze(2)
+        played = action if action.shape[1] == self.played else action[:, : self.played]
+        return self.heads(torch.cat([features, played], 1)).squeeze(2)

@@ -13,6 +13,7 @@ inference_mode = functools.partial(torch._C._InferenceMode, True)
 fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
 FUSED_OPTIMIZER_STEPS = {aten._fused_adam_, aten._fused_adamw_}  # as the dispatcher names them
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
+foreach_sub, foreach_mul_, foreach_add_ = torch._foreach_sub, torch._foreach_mul_, torch._foreach_add_
 
 
 def is_torch_operation(function: object) -> bool:

@@ -14,7 +14,7 @@ from hotloop.agents import BUILT_IN
 from hotloop.contract import Algorithm, Spec, declared
 from hotloop.envs.ids import FormerId
 from hotloop.errors import CheckpointError, SettingError
-from hotloop.settings import Checked, alternatives, declarations
+from hotloop.settings import Checked, alternatives, declarations, fill_defaults
 from hotloop.spaces import ActionCodec, ImageLayout, ObservationCodec
 from hotloop.spaces.images import InputRules, ToImage, ToValues, box_conversion
 from hotloop.spaces.matching import matched_leaves, mismatch, require_distinct_names, same_bounds
@@ -147,9 +147,14 @@ def algorithm_from_json(saved: dict[str, Any], for_policy: bool = False) -> Algo
         )
     if kind is None or not declarations(kind).keys() >= saved["settings"].keys():
         raise CheckpointError(f"This was saved from a {name} that a newer hotloop has. Upgrade hotloop.")
-    return kind(
-        **{name: setting_from_json(value, declarations(kind)[name]) for name, value in saved["settings"].items()}
-    )
+    hints = declarations(kind)
+    return as_saved(kind(**{name: setting_from_json(x, hints[name]) for name, x in saved["settings"].items()}), saved)
+
+
+def as_saved(algorithm: Any, saved: dict[str, Any]) -> Any:
+    """`algorithm`, in which a setting whose default has changed, and that is not given, is as the file had it."""
+    older = declared(algorithm, "settings_of_older_files")
+    return fill_defaults(algorithm, {name: saved["settings"].get(name, value) for name, value in older.items()})
 
 
 def setting_from_json(value: Any, hint: Any) -> Any:

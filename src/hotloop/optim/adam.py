@@ -1,7 +1,7 @@
 """Optimisers that can be captured. The parameters become views of one flat tensor, which few kernels then update."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -90,9 +90,12 @@ class Optimizer(DeviceModule, SharedByRanks):
         """The direction to move against, and the next `mean` and `square`. All are flat, and those two start at 0."""
         raise NotImplementedError
 
-    def minimize(self, loss: Tensor) -> Tensor:
-        """Take one step down the scalar `loss`, leaving `.grad` alone. Returns the gradient's norm before clipping."""
-        return self._descend(torch.autograd.grad(loss, self.trained, materialize_grads=True))
+    def minimize(self, loss: Tensor, shares: Sequence[float | Tensor] = ()) -> Tensor:
+        """Take one step down the scalar `loss`, leaving `.grad` alone. Returns the gradient's norm before clipping.
+
+        `shares` multiplies each group's rate for this step. A group whose share is the number 0 is left as it is.
+        """
+        return self._descend(torch.autograd.grad(loss, self.trained, materialize_grads=True), shares)
 
     def step(self) -> Tensor:
         """Take one step with the gradients that `backward()` left. A missing gradient counts as zero."""
@@ -128,7 +131,7 @@ class Optimizer(DeviceModule, SharedByRanks):
                 views = self._views(state.pop(moment))
                 state |= {f"{moment}/{name}": view for name, view in zip(self._names, views, strict=True)}
 
-    def _descend(self, gradients: Iterable[Tensor]) -> Tensor:
+    def _descend(self, gradients: Iterable[Tensor], shares: Sequence[float | Tensor] = ()) -> Tensor:
         if self.trained[0].data_ptr() != self._weights.data_ptr():
             raise DeviceError(
                 "The parameters were moved, or given to another optimiser, after this one was built. Build it last."
@@ -140,9 +143,12 @@ class Optimizer(DeviceModule, SharedByRanks):
         with interrupts.held:
             self.steps.add_(is_finite)
             self.skipped.count.add_(failed)
-            for number, group in enumerate(self.groups):
-                lr = self.lr if group.rate_ratio == 1 else self.lr * group.rate_ratio
-                self._step_group(number, lr, excess, failed)
+            for number, (group, share) in enumerate(zip(self.groups, shares or [1.0] * len(self.groups), strict=True)):
+                if isinstance(share, Tensor):
+                    self._step_group(number, self.lr * (group.rate_ratio * share), excess, failed)
+                elif share:
+                    ratio = group.rate_ratio * share
+                    self._step_group(number, self.lr if ratio == 1 else self.lr * ratio, excess, failed)
         return norm
 
     def _step_group(self, number: int, lr: Tensor, excess: Tensor | None, failed: Tensor) -> None:

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from hotloop.graphs.private import foreach_copy_, foreach_lerp_
+from hotloop.graphs.private import foreach_add_, foreach_copy_, foreach_lerp_, foreach_mul_, foreach_sub
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -18,19 +18,31 @@ def frozen_copy(network: Network) -> Network:
     return copy.deepcopy(network).requires_grad_(False)
 
 
+def learning_copy(network: Network) -> Network:
+    """A copy that shares the weights which do not learn, so that a frozen backbone is held once."""
+    return copy.deepcopy(network, {id(x): x for x in network.parameters() if not x.requires_grad})
+
+
 @torch.no_grad()
-def polyak_update(follower: nn.Module, leader: nn.Module, tau: float = 1.0) -> None:
+def polyak_update(follower: nn.Module, leader: nn.Module, tau: float | Tensor = 1.0) -> None:
     """Move a copy towards its original (Lillicrap et al., 2016).
 
     Args:
         follower: The copy, whose weights and running statistics change.
         leader: The original.
-        tau: The fraction of the way to go. 1 copies.
+        tau: The fraction of the way to go. 1 copies. A scalar tensor may change between the launches of a graph.
     """
-    slow, current = _followed(follower), _followed(leader)
-    if not slow:  # as for the encoder of a plain vector
+    pairs = [
+        (own, other) for own, other in zip(_followed(follower), _followed(leader), strict=True) if own is not other
+    ]
+    if not pairs:  # as for the encoder of a plain vector
         return
-    if tau == 1:
+    slow, current = map(list, zip(*pairs, strict=True))
+    if isinstance(tau, Tensor):
+        moves = foreach_sub(current, slow)
+        foreach_mul_(moves, tau)
+        foreach_add_(slow, moves)
+    elif tau == 1:
         foreach_copy_(slow, current)
     else:
         foreach_lerp_(slow, current, tau)

@@ -184,7 +184,7 @@ def _play_on_device(policy: Policy, env: TensorEnv, border: Border, seed: int, m
         finish_step(*policy.choose(obs, carry, first, legal))
 
     def planned_evaluation_step() -> None:
-        finish_step(*policy.follow_plan(carry))
+        finish_step(*policy.follow_plan(obs, carry))
 
     plan, follow = (policy.graphs.prepare(step) for step in (evaluation_step, planned_evaluation_step))
     time_limit = env.time_limit if isinstance(env, DeviceTask) else None

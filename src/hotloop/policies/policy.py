@@ -1,6 +1,7 @@
 """A trained controller that speaks the environment's units."""
 
 import copy
+from collections.abc import Hashable
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from hotloop.graphs.capture import Capture, graph_type
 from hotloop.graphs.guard import inside_graph
 from hotloop.graphs.state import require_same_layout
 from hotloop.io.archive import MANIFEST, Archive, PathLike, write_archive
-from hotloop.io.descriptions import Task, algorithm_from_json, algorithm_to_json
+from hotloop.io.descriptions import Task, algorithm_from_json, algorithm_to_json, as_saved
 from hotloop.io.paths import user_path
 from hotloop.module import upgraded_state
 from hotloop.policies.acting import ActingGraphs
@@ -106,6 +107,7 @@ class Policy:
             capture = False
         other.graphs = self.graphs.empty_copy() if capture is None else ActingGraphs(graph_type(capture), self.device)
         other.reset()
+        other._way_of_acting()
         return other
 
     def act(self, obs: Any, legal: Any = None) -> Any:
@@ -123,10 +125,29 @@ class Policy:
         action = self._checked_action(batch, self._mask(legal, rows), begins)
         return action if isinstance(tree_leaves(obs)[0], Tensor) else tree_map(lambda x: x.cpu().numpy(), action)
 
+    def plan(self, obs: Any) -> Any:
+        """The whole chunk of actions from one observation, [steps, ...], each as `env.step` takes it.
+
+        The observation joins the policy's history, so call it for every step, or `act` for those between plans.
+        Whatever was left of an earlier plan is dropped, and `act` goes on with the second action of this one.
+        """
+        batch = self._checked(self._actor_spaces, obs, batched=False)
+        with torch.no_grad():
+            self.controller.whole_plan(self.controller.initial_carry(1))  # refuses a policy that has none
+            while self._carry is not None and not self.controller.needs_plan(*self._memory(1, None)).all():
+                self._carry = self.controller.follow_plan(self._carry).carry
+        self._checked_action(batch, None)
+        chunk = self._actions.decode(self.controller.whole_plan(self._carry)[0])
+        if not chunk.isfinite().all():
+            self.reset()
+            raise NonFiniteError(f"The policy's plan came out as NaN or infinite. {self._cause_of_nan()}")
+        return chunk.cpu().numpy()
+
     @torch.no_grad()
     def value(self, obs: Any, legal: Any = None) -> float:
         """The discounted return expected from one observation, in reward units. The memory is not advanced."""
         batch = self._observations.encode(self._checked(self._spaces, obs, batched=False))
+        self._way_of_acting()
         return float(self.controller.value(batch, *self._memory(1, None), self._mask(legal, None)))
 
     @torch.no_grad()
@@ -136,11 +157,12 @@ class Policy:
         carry, first = self._memory(rows, first)
         self.graphs.keep_current(self.controller)
         has_plans = self.controller.plan_steps > 1 and not inside_graph()
+        inputs = obs, carry, first, legal
+        layout = tuple((path, x.shape, x.dtype) for path, x in tree_items(inputs))
         if has_plans and not self.controller.needs_plan(carry, first).any():
-            action, self._carry = self.graphs.call(("follow_plan", rows), self.follow_plan, carry)
+            action, self._carry = self.graphs.call(("follow_plan", layout), self.follow_plan, obs, carry)
         else:
-            inputs = obs, carry, first, legal
-            kind = self.deterministic, *((path, x.shape, x.dtype) for path, x in tree_items(inputs))
+            kind = self.deterministic, self.deterministic and self._way_of_acting(), layout
             action, self._carry = self.graphs.call(kind, self.choose, *inputs)
         return action
 
@@ -150,9 +172,9 @@ class Policy:
         action, carry, _ = self.controller.act(encoded, carry, first, self._generator, explore, legal)
         return self._actions.decode(action), carry
 
-    def follow_plan(self, carry: Tree) -> tuple[Tree, Tree]:
+    def follow_plan(self, obs: Tree, carry: Tree) -> tuple[Tree, Tree]:
         """The same when no row needs a plan."""
-        action, carry, _ = self.controller.follow_plan(carry)
+        action, carry, _ = self.controller.follow_plan(carry, self._observations.encode(obs))
         return self._actions.decode(action), carry
 
     def save(self, path: PathLike) -> None:
@@ -175,6 +197,9 @@ class Policy:
         algorithm, captured = algorithm_to_json(self.algorithm, self.task.spec()), self.graphs.graph_type is not None
         options = options_to_json(self._options())
         return {"algorithm": algorithm, "task": self.task.to_json(), "capture": captured, "policy_options": options}
+
+    def _way_of_acting(self) -> Hashable:
+        return None if inside_graph() else self.controller.way_of_acting()
 
     def _options(self) -> dict[str, Any]:
         """The arguments of `with_options` that give this policy, but for `capture`."""
@@ -265,7 +290,8 @@ def load_policy(
     archive = Archive(path)
     with archive.interpreting():
         task = Task.from_json(archive.manifest["task"])
-        algorithm = algorithm or algorithm_from_json(archive.manifest["algorithm"], for_policy=True)
+        saved = archive.manifest["algorithm"]
+        algorithm = as_saved(algorithm, saved) if algorithm else algorithm_from_json(saved, for_policy=True)
         options = saved_options(archive.manifest, given(search=search, reward=reward, capture=capture))
     policy = new_policy(algorithm, task, device)
     with archive.interpreting():

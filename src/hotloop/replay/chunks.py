@@ -12,7 +12,7 @@ from hotloop.graphs.state import DeviceModule
 from hotloop.replay.budget import fit_capacity
 from hotloop.replay.samplers import Draw, Mixture, Uniform
 from hotloop.replay.store import Store
-from hotloop.replay.windows import Chunks, action_chunk
+from hotloop.replay.windows import Chunks, chunk_without_observations
 from hotloop.spaces.structure import example_of
 from hotloop.system.seeds import Rng, derive_seed
 from hotloop.trees import Tree, tree_map
@@ -30,6 +30,7 @@ class ChunkReplay(DeviceModule):
         chunk: Steps in each window.
         gamma: The discount per step within it.
         dataset_share: The dataset's share of each batch. With None, every transition is as likely as any other.
+        history: Above 1, observations are [batch, history, ...]: the latest ones of the episode, oldest first.
     """
 
     former_names: ClassVar = {"offline": "dataset.fields", "online.rng": "online_rng"}
@@ -43,12 +44,13 @@ class ChunkReplay(DeviceModule):
         chunk: int = 1,
         gamma: float = 0.99,
         dataset_share: float | None = None,
+        history: int = 1,
     ) -> None:
         super().__init__()
-        self.chunk, self.gamma, self.device = chunk, gamma, run.device
+        self.chunk, self.gamma, self.history, self.device = chunk, gamma, history, run.device
         self.rng = Rng(derive_seed(run.seed, "dataset"), run.device)
         self.dataset = None if run.dataset is None else Store.from_dataset(run.dataset, run.device)
-        self.online = _ring(capacity, spec, run) if run.num_envs else None
+        self.online = _ring(capacity, self._row(spec), run, history) if run.num_envs else None
         if self.dataset is not None:
             self.dataset_sampler = Uniform(self.dataset, self.rng.generator)
         if self.online is not None:
@@ -63,7 +65,7 @@ class ChunkReplay(DeviceModule):
                 "This agent keeps no steps: its run has no environment, or it only imitates. "
                 "Give the trainer an environment, and FMQ its critics."
             )
-        now, successor = {"obs": step.obs, "action": step.action}, {"obs": step.next_obs}
+        now, successor = self._fields_of(step.obs) | {"action": step.action}, self._fields_of(step.next_obs)
         self.online.add(now, successor, step.reward, step.terminated, step.truncated, step.valid)
 
     def interrupt(self) -> None:
@@ -94,14 +96,27 @@ class ChunkReplay(DeviceModule):
             state.pop(prefix + name, None)
 
     def _read(self, store: Store, draw: Draw) -> Chunks:
-        return action_chunk(store.window(draw.indices, after=self.chunk), self.gamma)
+        chunks, next_slots = chunk_without_observations(store.window(draw.indices, after=self.chunk), self.gamma)
+        return chunks._replace(
+            obs=self._observations(store, draw.indices), next_obs=self._observations(store, next_slots)
+        )
+
+    def _observations(self, store: Store, slots: Tensor) -> Tree:
+        return self._take(store, slots if self.history == 1 else store.window(slots, before=self.history - 1).history)
+
+    def _take(self, store: Store, slots: Tensor) -> Tree:
+        return store.take("obs", slots)
+
+    def _row(self, spec: Spec) -> dict[str, Tree]:
+        return {"obs": example_of(spec.observation_space), "action": example_of(spec.action_space)}
+
+    def _fields_of(self, obs: Tree) -> dict[str, Tree]:
+        return {"obs": obs}
 
 
-def _ring(capacity: int, spec: Spec, run: Run) -> Store:
-    row = {"obs": example_of(spec.observation_space), "action": example_of(spec.action_space)}
-
+def _ring(capacity: int, row: dict[str, Tree], run: Run, history: int) -> Store:
     def length_for(capacity: int) -> int:
-        return math.ceil(capacity / run.num_envs) + 1
+        return math.ceil(capacity / run.num_envs) + history
 
     fit_capacity(capacity, lambda count: Store.bytes_needed(row, run.num_envs, length_for(count)), run.device)
-    return Store(row, run.num_envs, length_for(capacity), device=run.device)
+    return Store(row, run.num_envs, length_for(capacity), device=run.device, history=history)

@@ -45,24 +45,44 @@ def frame_stack(window: Window) -> Tree:
 
 def action_chunk(window: Window, gamma: float) -> Chunks:
     """Each row's actions over the whole window, as one long action with its reward (Li et al., 2025)."""
+    chunks, next_slots = chunk_without_observations(window, gamma)
+    return chunks._replace(obs=window.store.take("obs", chunks.indices), next_obs=window.store.take("obs", next_slots))
+
+
+def chunk_without_observations(
+    window: Window, gamma: float, chunk: int | None = None, played: int | None = None, steps: Tensor | int | None = None
+) -> tuple[Chunks, Tensor]:
+    """The rest of `action_chunk`, and the slot [rows] of each successor.
+
+    Args:
+        window: It reaches at least as far as each of the three counts, which default to its whole length.
+        gamma: The discount per step.
+        chunk: The steps whose actions are given.
+        played: The steps that the critic needs. A window that is cut short of them has the weight 0.
+        steps: The most steps whose rewards are summed. At least `played`.
+    """
     store, slots, valid = window.store, window.slots, window.valid
-    chunk, first, length = valid.shape[1], slots[:, 0], valid.sum(1, keepdim=True)
-    terminated = (valid & window.terminal).any(1)
+    chunk, played = chunk or valid.shape[1], played or valid.shape[1]
     if chunk == 1:
-        action = store.take("action", first)
+        action = store.take("action", slots[:, 0])
     else:
-        steps = torch.minimum(torch.arange(chunk, device=slots.device), length - 1).clamp_(min=0)
-        action = tree_map(lambda x: x.flatten(1), store.take("action", slots.gather(1, steps)))
-    return Chunks(
-        obs=store.take("obs", first),
+        last = valid.sum(1, keepdim=True) - 1
+        positions = torch.minimum(torch.arange(chunk, device=slots.device), last).clamp_(min=0)
+        action = tree_map(lambda x: x.flatten(1), store.take("action", slots.gather(1, positions)))
+    summed = valid if steps is None else valid & (torch.arange(valid.shape[1], device=slots.device) < steps)
+    length, terminated = summed.sum(1), (summed & window.terminal).any(1)
+    discount = gamma**played if steps is None else gamma ** length.clamp(min=played)
+    chunks = Chunks(
+        obs=None,
         action=action,
-        reward=_discounted_sum(window.reward, valid, gamma),
-        next_obs=store.take("obs", slots.gather(1, length)[:, 0]),
-        discount=torch.where(terminated, 0.0, gamma**chunk),
-        valid=valid,
-        weight=(valid[:, -1] | terminated).float(),
-        indices=first,
+        reward=_discounted_sum(window.reward, summed, gamma),
+        next_obs=None,
+        discount=torch.where(terminated, 0.0, discount),
+        valid=valid[:, :chunk],
+        weight=(valid[:, played - 1] | terminated).float(),
+        indices=slots[:, 0],
     )
+    return chunks, slots.gather(1, length[:, None])[:, 0]
 
 
 def relabel(

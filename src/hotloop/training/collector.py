@@ -149,7 +149,7 @@ class Collector(DeviceModule):
 
     def follow_plan(self) -> tuple[Decision, Tree]:
         with inference_mode():
-            return self._with_action(self._follow_plan(self.carry))
+            return self._with_action(self._follow_plan(self.carry, self.obs))
 
     def _with_action(self, decision: Decision) -> tuple[Decision, Tree]:
         """A host environment refuses an action that is not finite itself."""

@@ -8,7 +8,7 @@ from hotloop.envs import EnvLike
 from hotloop.envs.make import can_rebuild
 from hotloop.errors import ChangeError, CheckpointError, DeviceError, RankError, SettingError
 from hotloop.io.archive import Archive, PathLike
-from hotloop.io.descriptions import Task, algorithm_from_json, names_code
+from hotloop.io.descriptions import Task, algorithm_from_json, as_saved, names_code
 from hotloop.io.run_folder import run_dir_of
 from hotloop.settings import fill_defaults
 from hotloop.system.devices import resolve_device
@@ -48,7 +48,7 @@ class SavedRun:
         saved, spec = self.archive.manifest["algorithm"], self.task.spec()
         with self.archive.interpreting():
             still_lacking = {"objects": [name for name in saved["objects"] if name not in changes]}
-            given = given or algorithm_from_json(saved | still_lacking)
+            given = as_saved(given, saved) if given else algorithm_from_json(saved | still_lacking)
             algorithm, self.defaults = with_saved_defaults(given, self.task, self.state)
         algorithm = with_changes(algorithm, changes)
         self.defaults = {name: value for name, value in self.defaults.items() if name not in changes}

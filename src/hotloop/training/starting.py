@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotloop.contract import Agent, declared
+from hotloop.contract import Agent, Controller, declared
 from hotloop.errors import CheckpointError, SettingError
 from hotloop.graphs.state import require_same_layout
 from hotloop.io.archive import Archive, PathLike
-from hotloop.io.descriptions import Task
+from hotloop.io.descriptions import Task, as_saved
 from hotloop.io.paths import real_path
 from hotloop.policies import Policy
 from hotloop.policies.policy import new_policy, read_weights
-from hotloop.training.changes import changes_since, reshaping, undone
+from hotloop.training.changes import changes_since, reshaping, undone, with_changes
 from hotloop.training.options import PYTHON_OBJECT
 
 
@@ -40,11 +40,18 @@ class SavedWeights:
 
     def fitted(self, algorithm: Any) -> Any:
         """`algorithm`, in which a setting that decides the networks' shapes takes the saved value for its default."""
-        spec = self.task.spec()
+        spec, optional = self.task.spec(), declared(algorithm, "optional_parts")
+        algorithm = as_saved(declared(algorithm, "for_trained_weights")(), self._algorithm)
         if self._algorithm["name"] != type(algorithm).__name__:
             return algorithm  # a subclass may well fit, which loading will show
         changes = changes_since(self._algorithm, algorithm, spec)
-        misfits, units = reshaping(changes, algorithm, spec), declared(algorithm, "units_of_weights")
+        added_or_dropped = [
+            x
+            for x in changes
+            if x.name in optional and bool(x.before) != bool(x.now) and not _is_left_out(algorithm, x.name)
+        ]
+        misfits = [x for x in reshaping(changes, algorithm, spec) if x not in added_or_dropped]
+        units = declared(algorithm, "units_of_weights")
         for change in misfits:
             if not _is_left_out(algorithm, change.name) or isinstance(change.now, str):  # a word brings other defaults
                 remedy = "Give the same" if isinstance(change.now, str) else f"Leave {change.name} out"
@@ -58,7 +65,7 @@ class SavedWeights:
         """Target networks begin as copies of the saved weights too."""
         copies = _copies_of_controller(agent)
         try:
-            state = self._controller(algorithm).state_dict()
+            state = agent.controller.state_from(self._controller(algorithm))
             require_same_layout(agent.controller.state_dict(), {name: x.shape for name, x in state.items()})
         except CheckpointError as error:
             own_code = "".join(f" and your own {name}" for name in self._algorithm["objects"])
@@ -69,10 +76,12 @@ class SavedWeights:
             state = original.state_dict()
             copy.load_state_dict({name: state[name] for name in copy.state_dict()})
 
-    def _controller(self, algorithm: Any) -> nn.Module:
+    def _controller(self, algorithm: Any) -> Controller:
         if isinstance(self.source, Policy):
             return self.source.controller
-        controller = new_policy(algorithm, self.task, "cpu").controller
+        saved = declared(algorithm, "settings_of_older_files") | self._algorithm["settings"]
+        parts = {name: saved[name] for name in declared(algorithm, "optional_parts") if name in saved}
+        controller = new_policy(with_changes(algorithm, parts), self.task, "cpu").controller
         with self.source.interpreting():
             read_weights(self.source, controller)
         return controller

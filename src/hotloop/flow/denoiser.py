@@ -1,0 +1,181 @@
+"""A flow map whose network predicts the clean action chunk, and the losses that it learns from.
+
+With D that prediction, the jump from time r to t has the average velocity (D - x) / (1 - r). So one pass from noise
+gives the action itself, and the network never has to reproduce its noise.
+
+The network sees noise that is `NOISE` times the actions' range. That is the same flow on another clock, which spends
+more of its time near the data. Callers keep to unit noise and its clock, so every search works as on any flow.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from hotloop.errors import SettingError
+from hotloop.flow.actor import Time, transport
+from hotloop.nets.mlp import CustomHead, HeadFactory
+from hotloop.nets.modes import eval_mode
+from hotloop.nets.precision import Network, reduced_precision
+from hotloop.nets.sizes import require_room_for_layers
+
+ActorFactory: TypeAlias = Callable[[int, int, int], nn.Module]  # from the features, the chunk's steps and their size
+
+NOISE = 0.2
+SMALLEST_RANGE = 0.01  # of an action's coordinate, so that one which the data never moves is not magnified without end
+LARGEST_WEIGHT = 5.0  # of an error near time 1, where flow matching would divide it by 1 - r
+FROM_THE_START, TO_THE_END = 0.3, 0.5  # the shares of the jumps that begin at 0 and that end at 1: acting takes those
+_TINY = 1e-6
+
+
+class ResidualMLP(nn.Module):
+    """A linear layer, a block of LayerNorm, linear, SiLU and linear for each entry of `hidden`, and a linear layer.
+
+    Each entry is its block's inner width, and the first is also the width between the blocks.
+    """
+
+    def __init__(self, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+        super().__init__()
+        width = hidden[0]
+        require_room_for_layers([inputs, *(side for inner in hidden for side in (width, inner)), width, outputs])
+        self.first, self.last = nn.Linear(inputs, width), nn.Linear(width, outputs)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, inner), nn.SiLU(), nn.Linear(inner, width))
+            for inner in hidden
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.last(x)
+
+
+class _OnJoinedInputs(nn.Module):
+    """Makes a network of one input into one of the form that `actor=` gives."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, features: Tensor, noisy: Tensor, r: Tensor, t: Tensor) -> Tensor:
+        return self.net(torch.cat([features, noisy.flatten(1), r, t - r], 1)).view_as(noisy)
+
+
+class Denoiser(Network):
+    """A flow `u(obs, x, r, t)`, like `FlowMapActor`.
+
+    Args:
+        obs_dim: The size of an observation's features.
+        chunk: The steps of an action chunk.
+        size: The size of each step's action.
+        hidden: The widths of the `ResidualMLP`.
+        head: Makes a network of your own in the place of that.
+        actor: Makes a module that is called with the features [rows, obs_dim], the noisy chunk [rows, chunk, size] and
+            both times [rows, 1], and that gives the clean chunk.
+    """
+
+    center: Tensor
+    half_range: Tensor
+
+    def __init__(
+        self,
+        obs_dim: int,
+        chunk: int,
+        size: int,
+        hidden: Sequence[int],
+        head: HeadFactory | None = None,
+        actor: ActorFactory | None = None,
+    ) -> None:
+        super().__init__()
+        self.obs_dim, self.action_dim, self.shape = obs_dim, chunk * size, (chunk, size)
+        self.register_buffer("center", torch.zeros(size))
+        self.register_buffer("half_range", torch.ones(size))
+        inputs = obs_dim + self.action_dim + 2
+        if actor is not None:
+            self.net = _checked_actor(actor, obs_dim, chunk, size)
+        elif head is not None:
+            self.net = _OnJoinedInputs(CustomHead(head, inputs, self.action_dim, "actor_head"))
+        else:
+            self.net = _OnJoinedInputs(ResidualMLP(inputs, hidden, self.action_dim))
+
+    def set_range(self, low: Tensor, high: Tensor) -> None:
+        """The network works in units in which these actions [size] are -1 and 1."""
+        self.center.copy_((low + high) / 2)
+        self.half_range.copy_(((high - low) / 2).clamp(min=SMALLEST_RANGE))
+
+    def forward(self, obs: Tensor, x: Tensor, r: Time, t: Time) -> Tensor:
+        r, t = (time.reshape(-1, 1) if isinstance(time, Tensor) else x.new_full((1, 1), time) for time in (r, t))
+        r, t = r.expand(x.shape[0], 1), t.expand(x.shape[0], 1)
+        noise = self._noise()
+        shrinking = noise / (1 - r + noise * r)
+        clean = self.denoise(obs, shrinking * x, shrinking * r, noise * t / (1 - t + noise * t))
+        return (clean - x) / (1 - r).clamp(min=_TINY)
+
+    def sample(
+        self, obs: Tensor, steps: int = 1, *, generator: torch.Generator | None = None, euler: bool = False
+    ) -> Tensor:
+        """An action chunk for each row, clipped to [-1, 1]."""
+        noise = torch.randn(obs.shape[0], self.action_dim, device=obs.device, generator=generator)
+        return transport(self, obs, noise, steps, euler=euler).clamp(-1, 1)
+
+    def denoise(self, obs: Tensor, x: Tensor, r: Tensor, t: Tensor) -> Tensor:
+        """D, for a point and times on the network's own clock."""
+        start = r[:, :, None]
+        scale = self.half_range.mean().lerp(self.half_range, start)
+        clean = self._predict(obs, (x.unflatten(1, self.shape) - start * self.center) / scale, r, t)
+        return torch.addcmul(self.center, clean, self.half_range).flatten(1)
+
+    def losses(self, obs: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Two scalars: self-distillation on the first half of the rows, and flow matching on the rest, in one pass.
+
+        A jump is fitted to two shorter ones in a row (Boffi et al., 2025), which needs no derivative of the network.
+        """
+        rows, jumps = action.shape[0], action.shape[0] // 2
+        noise = torch.randn(action.shape, device=action.device, generator=generator)
+        r, length, split, starts, ends = torch.rand(5, rows, 1, device=action.device, generator=generator)
+        is_jump = torch.arange(rows, device=action.device)[:, None] < jumps
+        r = torch.where(is_jump & (starts < FROM_THE_START), 0, r)
+        t = torch.where(is_jump, torch.where(ends < TO_THE_END, 1, r + (1 - r) * length), r)
+        x = (self._noise() * noise).lerp(action, r)
+        with torch.no_grad(), eval_mode(self):
+            target = self._in_two_jumps(*(each[:jumps] for each in (obs, x, r, t, split)))
+        error = self.denoise(obs, x, r, t) - torch.cat([target, action[jumps:]])
+        weight = (1 / (1 - r)).clamp(max=LARGEST_WEIGHT)
+        each = _root_mean_square(weight * (error.unflatten(1, self.shape) / self.half_range).flatten(1))
+        return each[jumps:].sum() / rows, each[:jumps].sum() / rows
+
+    def _in_two_jumps(self, obs: Tensor, x: Tensor, r: Tensor, t: Tensor, split: Tensor) -> Tensor:
+        """The prediction for which one jump from r to t lands where two do, with a stop `split` of the way."""
+        stop = r.lerp(t, split)
+        first = self.denoise(obs, x, r, stop)
+        second = self.denoise(obs, x.lerp(first, (stop - r) / (1 - r)), stop, t)
+        return second.lerp(first, split * (1 - t) / (1 - stop).clamp(min=_TINY))
+
+    def _noise(self) -> Tensor:
+        return NOISE * self.half_range.mean()
+
+    @reduced_precision
+    def _predict(self, obs: Tensor, noisy: Tensor, r: Tensor, t: Tensor) -> Tensor:
+        return self.net(obs, noisy, r, t)
+
+
+def _root_mean_square(error: Tensor) -> Tensor:
+    """Of each row. Unlike the square, it lets no stray demonstration outweigh the many that need precision."""
+    return (error.square().mean(1) + 1e-4).sqrt()
+
+
+def _checked_actor(factory: ActorFactory, obs_dim: int, chunk: int, size: int) -> nn.Module:
+    module = None if isinstance(factory, nn.Module) else factory(obs_dim, chunk, size)
+    if not isinstance(module, nn.Module):
+        raise SettingError("actor must be a function from (features, chunk, action_size) to a torch.nn.Module.")
+    times = torch.zeros(2, 1)
+    with torch.no_grad():
+        output = module.cpu().eval()(torch.zeros(2, obs_dim), torch.zeros(2, chunk, size), times, times)
+    if (found := getattr(output, "shape", "no tensor")) != (2, chunk, size):
+        raise SettingError(
+            f"actor's module is called with (features, noisy_chunk, r, t), and must give the clean chunk, "
+            f"[rows, {chunk}, {size}]. For 2 rows it gave {found}."
+        )
+    return module
