@@ -88,14 +88,23 @@ def test_training_units():
 @pytest.mark.parametrize(
     ("actions", "space"),
     [
-        ([[-0.3], [0.2]], Box(-1, 1, (1,))),
-        ([[-1.99997], [2.00001]], Box(-2, 2, (1,))),
-        ([[2.03], [5.96]], Box(2, 6, (1,))),
+        ([[-0.25], [0.125]], Box(-0.25, 0.125, (1,))),
+        ([[-1.9375], [2.00001]], Box(-1.9375, 2, (1,))),
+        ([[12.25, 7.0], [511.0, 7.0]], Box(np.float32([12.25, 7]), np.float32([511, 7]))),
         ([[1], [3]], Discrete(4)),
     ],
 )
 def test_inferred_action_spaces(actions, space):
     assert OfflineDataset.from_episodes([{"obs": np.zeros((3, 1)), "action": actions}]).action_space == space
+
+
+def test_inferred_bounds_hold_the_data_and_never_leave_it():
+    random = np.random.default_rng(0)
+    actions = (random.normal(size=(3, 500)) + random.normal(0, 20, 500)) * 10.0 ** random.integers(-6, 7, 500)
+    dataset = OfflineDataset.from_episodes([{"obs": np.zeros((4, 1)), "action": actions}])
+    space = dataset.action_space
+    assert (actions.min(0) <= space.low).all() and (space.high <= actions.max(0)).all()
+    assert dataset.for_training(dataset.observation_space, space).action.abs().amax(0).min() > 0.999
 
 
 def test_a_wrapped_replay_gives_its_episodes_oldest_first():

@@ -77,7 +77,7 @@ def test_ogbench_terminals_are_cuts_and_chunks_stay_inside_them(tmp_path):
     dataset = load_dataset(tmp_path / "a.npz")
     assert (dataset.format, pairs(dataset), dataset.has_rewards) == ("OGBench", "0-1 1-2/ 3-4 4-5/", False)
     chunks = dataset.sample([0, 1, 2], chunk=3)
-    np.testing.assert_allclose(chunks.action, [[0, 0.1, 0.1], [0.1, 0.1, 0.1], [0.3, 0.4, 0.4]], atol=1e-6)
+    np.testing.assert_allclose(chunks.action, [[-1, -0.5, -0.5], [-0.5, -0.5, -0.5], [0.5, 1, 1]], atol=1e-6)
     assert chunks.valid.sum(1).tolist() == [2, 1, 2] and not chunks.weight.any() and chunks.discount.all()
 
 

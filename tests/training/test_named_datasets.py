@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict
 from robot_data import CAMERA, SIDE, STATE, picture, write_lerobot, write_video
 
 import hotloop as hl
-from hotloop.errors import CheckpointError, DatasetError, HotloopWarning, SettingError
+from hotloop.errors import CheckpointError, DatasetError, HotloopWarning, SettingError, SpaceError
 from hotloop.io.archive import Archive
 from hotloop.training import named_dataset
 
@@ -133,3 +133,20 @@ def test_new_demonstrations_take_the_bounds_of_the_policy_that_they_are_added_to
     with pytest.raises(DatasetError, match=r"run from 20 to 40.*bounds of the saved policy.*with_clipped_actions"):
         actions_learned(demonstrations(20, 40))
     assert actions_learned(demonstrations(20, 40).with_clipped_actions()) == [0, 1]
+
+
+def test_a_policy_with_inferred_bounds_plays_and_learns_in_any_environment_that_holds_them(tmp_path):
+    def trained(largest):
+        steps = {
+            "obs": np.eye(9, 3, dtype=np.float32),
+            "action": np.linspace([0.25], [largest], 8),
+            "reward": np.ones(8),
+        }
+        return hl.Trainer(None, hl.FMQ(**SMALL, chunk=2), dataset=hl.OfflineDataset.from_episodes([steps]), **QUIET)
+
+    trained(0.5).save(tmp_path)
+    actions = hl.record(hl.load_policy(tmp_path, device="cpu"), "Pendulum-v1", episodes=1).transitions().action
+    assert 0.25 <= actions.min() < actions.max() <= 0.5
+    assert hl.Trainer.load(tmp_path, "Pendulum-v1").train(3)["steps"] == 3
+    with pytest.raises(SpaceError, match="action_space is Box"):
+        hl.evaluate(trained(2.5).policy, "Pendulum-v1")

@@ -18,9 +18,12 @@ from hotloop.training import validation as limits
 
 def noise(seed, episodes=4, steps=8, scale=1.0):
     """Nothing can be learned from it, so a network soon overfits."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)  # its actions are clipped, so that their inferred bounds are -scale and scale
     return hl.OfflineDataset.from_episodes(
-        {"observations": rng.normal(size=(steps + 1, 6)), "actions": scale * rng.uniform(-1, 1, (steps, 2))}
+        {
+            "observations": rng.normal(size=(steps + 1, 6)),
+            "actions": scale * rng.uniform(-1.3, 1.3, (steps, 2)).clip(-1, 1),
+        }
         for _ in range(episodes)
     )
 

@@ -4,7 +4,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from hotloop.data.checks import LARGEST
 from hotloop.errors import DatasetError
 from hotloop.replay.on_disk import DiskRows
 from hotloop.spaces.actions import UNBOUNDED
@@ -28,20 +27,20 @@ def inferred_observation_space(obs: Tree) -> gym.Space:
 
 
 def inferred_action_space(action: Tree) -> gym.Space:
-    """Whole numbers are categories. Others run from -1 to 1 if they fit, or else over their range, rounded outward."""
+    """Whole numbers are categories. Others run over their own range, so that a policy never goes further."""
 
     def infer(x: np.ndarray) -> Leaf:
         if _are_categories(x):
             return _categories(x.reshape(len(x)) if x[0].size == 1 else x)
         low, high = x.min(0).astype(float), x.max(0).astype(float)
-        reach = np.maximum(-low, high)
-        if reach.max() <= 1 + SLACK:
-            return Box(-1, 1, x.shape[1:])
-        step = 10 ** (np.floor(np.log10(np.maximum(reach, 1e-30))) - 1)
+        # Values that pass a round number by no more than rounding, as 2.00001 does, were clipped to that number.
+        step = 10 ** (np.floor(np.log10(np.maximum(np.maximum(-low, high), 1e-30))) - 1)
         slack = SLACK / 2 * (high - low)
-        bounds = np.floor((low + slack) / step) * step, np.ceil((high - slack) / step) * step
-        low, high = (np.asarray(bound.clip(-LARGEST, LARGEST), np.float32) for bound in bounds)
-        return Box(low, high)
+        ends = np.floor((low + slack) / step) * step, np.ceil((high - slack) / step) * step
+        low, high = (np.clip(end, low, high) for end in ends)
+        least, most = np.asarray(low, np.float32), np.asarray(high, np.float32)
+        inner = np.where(least < low, np.nextafter(least, most), least)  # float32 must not round a bound outward
+        return Box(inner, np.where(most > high, np.nextafter(most, inner), most))
 
     return tree_space(tree_map(infer, action))
 

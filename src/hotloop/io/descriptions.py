@@ -17,7 +17,7 @@ from hotloop.errors import CheckpointError, SettingError
 from hotloop.settings import Checked, alternatives, declarations, fill_defaults
 from hotloop.spaces import ActionCodec, ImageLayout, ObservationCodec
 from hotloop.spaces.images import InputRules, ToImage, ToValues, box_conversion
-from hotloop.spaces.matching import matched_leaves, mismatch, require_distinct_names, same_bounds
+from hotloop.spaces.matching import bounds_within, matched_leaves, mismatch, require_distinct_names, same_bounds
 from hotloop.spaces.structure import space_from_json, space_to_json, space_tree
 from hotloop.trees import tree_leaves
 
@@ -33,6 +33,7 @@ class Task(NamedTuple):
     has_rewards: bool = True
     input_rules: InputRules = "own-encoder"
     has_env: bool = True  # False for a run on a dataset alone
+    infers_bounds: bool = False  # whether the action bounds are only the range of a dataset's actions
 
     def codecs(self, device: torch.device) -> tuple[ObservationCodec, ActionCodec]:
         require_distinct_names(self.observation_space, "observation_space")
@@ -86,6 +87,7 @@ class Task(NamedTuple):
             action_space=saved.action_space,
             image_layout=saved.image_layout,
             input_rules=saved.input_rules,
+            infers_bounds=saved.infers_bounds,
         )
 
     def require_same_spaces(self, observation_space: gym.Space, action_space: gym.Space) -> None:
@@ -96,7 +98,7 @@ class Task(NamedTuple):
             if are_bounded and self._conversion(given).white != self._conversion(own).white:
                 raise mismatch(name, given, f"{own}, which is another scale")
         for name, given, own in matched_leaves(action_space, self.action_space, "action_space"):
-            if not same_bounds(given, own):
+            if not (bounds_within(own, given) if self.infers_bounds else same_bounds(given, own)):
                 raise mismatch(name, given, own)
 
     def _conversion(self, box: Any) -> ToImage | ToValues:

@@ -41,6 +41,12 @@ def same_bounds(first: Leaf, second: Leaf) -> bool:
     return np.array_equal(first.low, second.low) and np.array_equal(first.high, second.high)
 
 
+def bounds_within(inner: Leaf, outer: Leaf) -> bool:
+    if not isinstance(inner, Box) or not isinstance(outer, Box):
+        return True
+    return bool((inner.low >= outer.low).all() and (inner.high <= outer.high).all())
+
+
 def _outline(part: Tree) -> Any:
     if isinstance(part, dict | tuple):
         return set(part) if isinstance(part, dict) else len(part)

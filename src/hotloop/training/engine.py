@@ -92,6 +92,7 @@ class Engine:
                 has_rewards=has_rewards,
                 input_rules=rules,
                 has_env=env is not None,
+                infers_bounds=env is None and isinstance(dataset, OfflineDataset) and dataset.infers_bounds,
             )
             if saved_task is not None:
                 self.task = self.task.like(saved_task)
