@@ -26,8 +26,8 @@ ENV = "Pendulum-v1"
 FILES = {"random": "d3rlpy/pendulum_random_v1.1.0.h5", "expert": "imitation/pendulum_final.npz"}
 # Each baseline's main setting, and for each file the value that was best on seed 100. --values tries others.
 MAIN_SETTINGS = {
-    "iql": ("inverse_temperature", {"random": 30.0, "expert": 3.0}),
-    "fql": ("alpha", {"random": 0.003, "expert": 0.1}),
+    "iql": ("inverse_temperature", {"random": 3.0, "expert": 0.3}),
+    "fql": ("alpha", {"random": 0.003, "expert": 10.0}),
     "rlpd": ("initial_temperature", {"random": 1.0, "expert": 1.0}),
 }
 METHODS = ("bc", "iql", "fql", "rlpd", "fmq")

@@ -21,7 +21,7 @@ from hotloop.runtime import Rng, derive_seed
 
 @dataclass(frozen=True)
 class FQL:
-    alpha: float = 0.1
+    alpha: float = 1.0
     """How closely the policy keeps to the flow that imitates the dataset. Tune it for each task."""
     normalize_q_loss: bool = True
     """Divide the actor's value by its mean size, which frees alpha from the rewards' scale."""
@@ -41,6 +41,8 @@ class FQL:
     def controller(self, spec):
         if not all(isinstance(x, Box) and len(x.shape) == 1 for x in (spec.observation_space, spec.action_space)):
             raise hl.errors.SpaceError("FQL needs one vector of observations, and Box actions. Flatten them.")
+        if not spec.action_space.is_bounded():
+            raise hl.errors.SpaceError("FQL acts within bounds. Give the action space finite ones.")
         return FQLController(self, spec)
 
     def build(self, spec, run):
@@ -58,11 +60,17 @@ class FQLController(Controller):
         self.reward_scale, inputs = settings.reward_scale, features + self.actions
         self.actor = MLP(inputs, settings.hidden, self.actions, activation=gelu)
         self.critics = EnsembleMLP(2, inputs, settings.hidden, 1, activation=gelu, layer_norm=True)
+        self.register_buffer("obs_mean", torch.zeros(features))
+        self.register_buffer("obs_std", torch.ones(features))
+
+    def standardize(self, obs):
+        return (obs - self.obs_mean) / self.obs_std
 
     def act(self, obs, carry, first, generator, explore, legal=None):
-        return Decision(self.one_step(obs, self.noise(obs, generator)).clamp(-1, 1))
+        return Decision(self.one_step(self.standardize(obs), self.noise(obs, generator)).clamp(-1, 1))
 
     def value(self, obs, carry, first, legal=None):
+        obs = self.standardize(obs)
         action = self.one_step(obs, obs.new_zeros(len(obs), self.actions)).clamp(-1, 1)
         return q_values(self.critics, obs, action).mean(0) / self.reward_scale
 
@@ -87,6 +95,10 @@ class FQLAgent(Agent):
         (features,), (actions,) = spec.observation_space.shape, spec.action_space.shape
         self.flow = MLP(features + actions + 1, settings.hidden, actions, activation=gelu)
         self.to(run.device)
+        moments = torch.stack(torch.std_mean(run.dataset.obs, 0)).to(run.device)
+        std, mean = run.ranks.all_reduce(moments) / run.ranks.count  # each rank holds a part of the dataset
+        self.controller.obs_mean.copy_(mean)
+        self.controller.obs_std.copy_(std + 1e-3)
         self.target_critics = frozen_copy(self.controller.critics)
         self.critic_optimizer = hl.Adam(self.controller.critics.parameters(), settings.lr)
         self.actor_optimizer = hl.Adam([*self.controller.actor.parameters(), *self.flow.parameters()], settings.lr)
@@ -123,6 +135,8 @@ class FQLAgent(Agent):
         return self.learn(self.replay.draw(self.settings.batch_size))
 
     def learn(self, batch):
+        standardize = self.controller.standardize
+        batch = batch._replace(obs=standardize(batch.obs), next_obs=standardize(batch.next_obs))
         obs, generator = batch.obs, self.rng.generator
         next_noise, flow_noise, noise = (self.controller.noise(obs, generator) for _ in range(3))
         critic_loss = self.critic_loss(batch, next_noise)

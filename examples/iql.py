@@ -37,6 +37,8 @@ class IQL:
     def controller(self, spec):
         if not all(isinstance(x, Box) and len(x.shape) == 1 for x in (spec.observation_space, spec.action_space)):
             raise hl.errors.SpaceError("IQL needs one vector of observations, and Box actions. Flatten them.")
+        if not spec.action_space.is_bounded():
+            raise hl.errors.SpaceError("IQL acts within bounds. Give the action space finite ones.")
         return IQLController(self, spec)
 
     def build(self, spec, run):
@@ -54,12 +56,18 @@ class IQLController(Controller):
         self.distribution = ActionDistribution(spec.action_space)
         self.actor = MLP(features, settings.hidden, self.distribution.size)
         self.state_value = MLP(features, settings.hidden, 1, layer_norm=True)
+        self.register_buffer("obs_mean", torch.zeros(features))
+        self.register_buffer("obs_std", torch.ones(features))
+
+    def standardize(self, obs):
+        return (obs - self.obs_mean) / self.obs_std
 
     def act(self, obs, carry, first, generator, explore, legal=None):
-        return Decision(self.distribution.choose(self.mean(obs), generator if explore else None).clamp(-1, 1))
+        mean = self.mean(self.standardize(obs))
+        return Decision(self.distribution.choose(mean, generator if explore else None).clamp(-1, 1))
 
     def value(self, obs, carry, first, legal=None):
-        return self.state_value(obs).squeeze(1) / self.reward_scale
+        return self.state_value(self.standardize(obs)).squeeze(1) / self.reward_scale
 
     def mean(self, obs):
         return self.actor(obs).tanh()
@@ -79,6 +87,10 @@ class IQLAgent(Agent):
         (features,), (actions,) = spec.observation_space.shape, spec.action_space.shape
         self.critics = EnsembleMLP(2, features + actions, settings.hidden, 1, layer_norm=True)
         self.to(run.device)
+        moments = torch.stack(torch.std_mean(run.dataset.obs, 0)).to(run.device)
+        std, mean = run.ranks.all_reduce(moments) / run.ranks.count  # each rank holds a part of the dataset
+        self.controller.obs_mean.copy_(mean)
+        self.controller.obs_std.copy_(std + 1e-3)
         self.optimizer = hl.Adam(self.parameters(), settings.lr)
         self.target_critics = frozen_copy(self.critics)
         self.replay = hl.TransitionReplay(
@@ -113,6 +125,8 @@ class IQLAgent(Agent):
         return self.learn(self.replay.draw(self.settings.batch_size))
 
     def learn(self, batch):
+        standardize = self.controller.standardize
+        batch = batch._replace(obs=standardize(batch.obs), next_obs=standardize(batch.next_obs))
         losses = self.losses(batch)
         self.optimizer.minimize(sum(losses.values()))  # each reaches only its own network
         polyak_update(self.target_critics, self.critics, self.settings.tau)
