@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from toys import Anything, assert_same, random_play, small_dqn, snapshot, trainer
 
 import hotloop as hl
@@ -99,3 +99,20 @@ def test_a_run_without_an_environment_keeps_no_replay_and_can_be_given_one(tmp_p
 def test_a_dataset_without_rewards_is_sent_to_cloning():
     with pytest.raises(DatasetError, match="BC imitates"):
         trainer(None, hl.DQN(), dataset=hl.OfflineDataset.from_episodes([{"observations": [0, 1], "actions": [0]}]))
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_hindsight_relabels_the_dataset_offline(on_host):
+    """The recorded goal is never reached, so only a relabelled row pays."""
+
+    class Reaching(Anything):
+        def compute_reward(self, achieved, desired, info):
+            return np.float32(achieved == desired)[..., 0]
+
+    space = Dict(achieved_goal=Box(0, 1, (1,)), desired_goal=Box(2, 3, (1,)))
+    reward = None if on_host else lambda achieved, desired: (achieved == desired)[:, 0].float()
+    settings = small_dqn(hindsight=hl.Hindsight(reward=reward), n_step=1, gamma=0, cql_weight=0, lr=0.03)
+    env = partial(Reaching, space, length=1)
+    run = trainer(env if on_host else None, settings, dataset=random_play(env, 20), log_every=30)
+    assert run.pretrain(90)["q_mean"] == pytest.approx(0.8, abs=0.1)
+    assert run.agent.replay.relabeller.on_host == on_host
