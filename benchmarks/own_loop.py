@@ -1,7 +1,7 @@
 """How long `Learner.act` takes while the learner is idle, and while it learns in the background.
 
 A loop with a fixed pace takes turns between two learners. One has no update due. The other is given more updates
-than it can make at that pace, so that it is at work during every call. On a CPU this needs two quiet cores.
+than it can make at that pace, and only calls during which it is at work count. This needs two quiet cores.
 """
 
 import argparse
@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import torch
 from timing import machine
 
@@ -21,7 +22,7 @@ CASES = {
     "DQN": ("CartPole-v1", hl.DQN()),
     "FMQ": ("Pendulum-v1", hl.FMQ()),
 }
-WARM_UP_STEPS, STEPS_PER_ROUND, TARGET = 40, 100, 3
+WARM_UP_STEPS, STEPS_PER_ROUND, TARGET = 25, 100, 3
 
 
 class PacedLoop:
@@ -50,16 +51,16 @@ class PacedLoop:
 
 
 def seconds_per_update(env_id, algorithm, device):
-    loop = PacedLoop(env_id, replace(algorithm, learning_starts=10, updates_per_step=1.0), device)
+    loop = PacedLoop(env_id, replace(algorithm, learning_starts=10, updates_per_step=4.0), device)
     with loop.learner:
         start = time.perf_counter()
-        loop.run(30, 0)
-        return (time.perf_counter() - start) / 30
+        loop.run(15, 0)
+        return (time.perf_counter() - start) / 60
 
 
 def measure(name, device, period, rounds):
     env_id, algorithm = CASES[name]
-    updates_per_step = (1.3 if device == "cpu" else 5) * period / seconds_per_update(env_id, algorithm, device)
+    updates_per_step = (1.5 if device == "cpu" else 5) * period / seconds_per_update(env_id, algorithm, device)
     idle = PacedLoop(env_id, replace(algorithm, learning_starts=10**9), device)
     busy = PacedLoop(env_id, replace(algorithm, learning_starts=10, updates_per_step=updates_per_step), device)
     with idle.learner, busy.learner:
@@ -67,10 +68,11 @@ def measure(name, device, period, rounds):
             idle.run(STEPS_PER_ROUND, period)
             busy.run(STEPS_PER_ROUND, period)
     idle_median, idle_99 = 1e6 * np.percentile(np.array(idle.times)[:, 1], [50, 99])
-    median, (late_99, act_99, add_99, _) = 1e6 * np.percentile(busy.times, [50, 99], axis=0)
+    at_work = [times for *times, is_busy in busy.times if is_busy]
+    median, (late_99, act_99, add_99) = 1e6 * np.percentile(at_work, [50, 99], axis=0)
     print(
         f"| {name} | {idle_median:,.0f} | {idle_99:,.0f} | {median[1]:,.0f} | {act_99:,.0f} "
-        f"| {act_99 / idle_median:.1f} | {add_99:,.0f} | {late_99:,.0f} | {np.mean(busy.times, 0)[3]:.0%} |",
+        f"| {act_99 / idle_median:.1f} | {add_99:,.0f} | {late_99:,.0f} | {len(at_work)} |",
         flush=True,
     )
 
@@ -80,13 +82,14 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--period", type=float, default=0.005, help="seconds for which the loop sleeps at each step")
-    parser.add_argument("--rounds", type=int, default=8, help=f"of {STEPS_PER_ROUND} steps for each learner")
+    parser.add_argument("--rounds", type=int, default=6, help=f"of {STEPS_PER_ROUND} steps for each learner")
     parser.add_argument("--plain-thread", action="store_true", help="the background does not stand back for act")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     if arguments.plain_thread:
         RightOfWay.respect = lambda self: None
-    print(f"{machine(arguments.device)}. Times in microseconds. The target for the ratio is at most {TARGET}.\n")
+    print(f"{machine(arguments.device)}. Other programs use {psutil.cpu_percent(0.5):.0f}% of the processor.")
+    print(f"Times are in microseconds. The target for the ratio is at most {TARGET}.\n")
     print("| Agent | Idle median | Idle 99% | Learning median | Learning 99% | Ratio to idle median ", end="")
     print("| `add` 99% | Woken late 99% | Calls during work |\n" + "|---" * 9 + "|")
     for case in arguments.cases:
