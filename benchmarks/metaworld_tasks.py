@@ -19,7 +19,10 @@ class Task(gym.Env):
     """`sensor_noise` is the deviation of the noise on every entry of the observation."""
 
     def __init__(self, name, sensor_noise=0.0):
-        self.sim, self.sensor_noise = ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{name}-goal-observable"](seed=0), sensor_noise
+        self.sim, self.sensor_noise = (
+            ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{name}-goal-observable"](seed=0),
+            sensor_noise,
+        )
         self.sim._freeze_rand_vec, self.sim.seeded_rand_vec = False, True  # or it keeps one layout for good
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, self.sim.observation_space.shape, np.float32)
         self.action_space = gym.spaces.Box(-1, 1, (4,), np.float32)
@@ -32,7 +35,13 @@ class Task(gym.Env):
     def step(self, action):
         obs, reward, _, _, info = self.sim.step(action)
         self.steps += 1
-        return self._sensed(obs), float(reward), False, self.steps >= EPISODE_STEPS, {"is_success": bool(info["success"])}
+        return (
+            self._sensed(obs),
+            float(reward),
+            False,
+            self.steps >= EPISODE_STEPS,
+            {"is_success": bool(info["success"])},
+        )
 
     def _sensed(self, obs):
         self.true_obs = obs

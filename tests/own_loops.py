@@ -34,7 +34,7 @@ CASES = {
     "sac": (pendulum, small_sac(frame_stack=2, updates_per_step=0.5)),
     "flash": (pendulum, small_sac(recipe="flash", updates_per_step=0.5)),
     "hindsight": (Goals, small_sac(hindsight=hl.Hindsight(reward=nearness), updates_per_step=0.5)),
-    "fmq": (pendulum, small_fmq(chunk=4, updates_per_step=0.5)),
+    "fmq": (pendulum, small_fmq(chunk=4, execute=3, history=2, updates_per_step=0.5)),
     "mpc": (pendulum, small_mpc()),
 }
 

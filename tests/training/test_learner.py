@@ -73,7 +73,7 @@ def test_a_run_that_is_saved_in_mid_episode_goes_on_exactly(name, tmp_path):
 
 
 class Planner(Controller):
-    """It plans to play its observation, and then the two next numbers. It also keeps its last three observations."""
+    """It plans to play its observation, and then the two next numbers."""
 
     plan_steps = 3
 
@@ -186,6 +186,19 @@ def test_a_history_sees_each_observation_once_whoever_drives_and_however_often_i
     assert own_step(run, 16, 5) == 3 * 16  # a new episode, though it begins where the last one ended
     assert own_step(run, 7, 9) == 3 * 7
     assert run.agent.interruptions == [5]
+
+
+def test_after_a_takeover_a_flow_policy_plans_anew_from_its_true_history():
+    run = learner(LINE, small_fmq(chunk=4, history=3))
+    own_step(run, 1, 2)
+    run.add([2], [50], 0, [3], False, False)
+    generator = torch.Generator().set_state(run._trainer.collector.rng.generator.get_state())
+    controller, carry = run.agent.controller, run.agent.controller.initial_carry(1)
+    for obs in (1.0, 2.0):
+        carry = controller.act(torch.tensor([[obs]]), carry, torch.tensor([obs == 1]), torch.Generator(), True).carry
+    plan, used, history = carry
+    wanted = controller.act(torch.tensor([[3.0]]), (plan, used * 0, history), torch.tensor([False]), generator, True)
+    assert run.act([3]) == pytest.approx(50 + 50 * wanted.action.item(), abs=1e-4)
 
 
 def test_an_observation_that_jumps_begins_an_episode_in_the_replay():
