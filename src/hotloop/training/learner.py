@@ -328,7 +328,8 @@ def _require_suitable(trainer: FedTrainer) -> None:
     if not trainer.engine.updater.abilities.learns_online:
         raise SettingError(
             f"This {name} only imitates, and would learn nothing from your steps. Pretrain it with hl.Trainer and "
-            "play trainer.policy, or give that as start_from= to a learner whose algorithm learns from rewards."
+            "play trainer.policy. To improve on that, give it as start_from= to a learner whose algorithm learns from "
+            "rewards, with no dataset or with one that has rewards, as dataset.relabel gives it."
         )
     if not trainer.agent.off_policy:
         raise SettingError(
