@@ -329,7 +329,7 @@ def _require_suitable(trainer: FedTrainer) -> None:
         raise SettingError(
             f"This {name} only imitates, and would learn nothing from your steps. Pretrain it with hl.Trainer and "
             "play trainer.policy. To improve on that, give it as start_from= to a learner whose algorithm learns from "
-            "rewards, with no dataset or with one that has rewards, as dataset.relabel gives it."
+            "rewards, such as hl.FMQ(critics=2)."
         )
     if not trainer.agent.off_policy:
         raise SettingError(
