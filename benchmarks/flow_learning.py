@@ -1,4 +1,4 @@
-"""What flow policies score over 50 episodes, seed by seed, on one thread: in one step, and as the best of 32.
+"""What flow policies score over 50 episodes, seed by seed, on one thread: in one step, and as they act by default.
 
 The Pendulum files are found under HOTLOOP_TEST_DATA; docs/benchmarks.md says where they come from.
 """
@@ -34,9 +34,10 @@ def data(name):
 
 def scores(phase, trainer, envs, measure="mean_return"):
     np.random.seed(EVALUATION_SEED)  # the maze jitters its starts with this generator
-    searches = {"one step": flow.BestOfN(1), "best of 32": flow.BestOfN(32)}
+    searches = {"one step": flow.BestOfN(1), "by default": None}
     policies = {f"{phase}, {name}": trainer.policy.with_options(search=search) for name, search in searches.items()}
-    return {name: getattr(hl.evaluate(x, envs, 50, seed=EVALUATION_SEED), measure) for name, x in policies.items()}
+    found = {name: getattr(hl.evaluate(x, envs, 50, seed=EVALUATION_SEED), measure) for name, x in policies.items()}
+    return found | {f"{phase}, candidates by default": trainer.policy.controller.way_of_acting().n}
 
 
 def gaussian_actor(teacher, seed, updates=3000):
@@ -88,7 +89,7 @@ def fine_tuned(name, trainer, envs, measure="mean_return"):
     trainer.pretrain()
     found = scores("offline", trainer, envs, measure)
     trainer.policy.save(OUT / f"{name}-offline-{trainer.seed}")
-    trainer.train()
+    print(trainer.train(), file=sys.stderr)
     return found | scores("online", trainer, envs, measure)
 
 

@@ -231,7 +231,7 @@ def test_new_demonstrations_are_added_to_a_trained_policy():
     settings, shows = small(chunk=1, history=1, lr=1e-2), [shown(0, -0.2), shown(1, 0.2), shown(2, -0.5)]
     old = trainer(None, settings, dataset=hl.OfflineDataset.join(shows[:2]))
     old.pretrain(150)
-    new = trainer(None, settings, dataset=hl.OfflineDataset.join(shows), start_from=old.policy)
+    new = trainer(None, settings, dataset=hl.OfflineDataset.join(shows), start_from=old.policy, pretrain_updates=300)
     assert np.array_equal(*(run.policy.with_options().act([1]) for run in (old, new)))
-    new.pretrain(200)
+    new.pretrain()
     assert new.policy.act_batch([[0], [1], [2]])[:, 0] == approx([-0.2, 0.2, -0.5], abs=0.08)

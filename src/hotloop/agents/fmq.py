@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -77,6 +78,7 @@ IMITATION: dict[str, Any] = {
     **{"ema": 0.999, "image_size": 96, "crop": 0.875, "resnet": (16, 32)},
 }
 LONGEST_WARMUP, LONGEST_ANNEALING = 5_000, 50_000  # updates
+DENOISER_ADAM: dict[str, Any] = {"betas": (0.9, 0.98), "max_grad_norm": 1.0}  # its gradients come in bursts
 LONGEST_EPISODE = 10_000  # steps, past which a trial seems to wait in vain
 FROM_NOISE = 0.75  # the share of a trial's rows that fit the very jump which a policy takes
 SPREAD_ROWS, SPREAD_DRAWS = 8, 4
@@ -116,7 +118,7 @@ class FMQ(Settings):
     target_candidates: Count | None = None
     """The same for the critics' target, where they are most of an update's cost: at most 4."""
     teacher: batches.Teacher = "eulerian"
-    """What the MLP's jumps are distilled from. A network that predicts the clean chunk learns progressively."""
+    """What the MLP's jumps are distilled from. A network that predicts the clean chunk follows Euler steps."""
     critics: WholeNumber | None = None
     """How many critics: 2, or 0 if the dataset has no rewards. 0 is plain imitation."""
     target_tau: Fraction = 0.01
@@ -200,7 +202,8 @@ class FMQ(Settings):
     def imitation(cls, **changes: Any) -> "FMQ":
         """Settings for demonstrations: it reads 2 observations, predicts 16 actions in one pass, and plays half."""
         chunk = changes.get("chunk", IMITATION["chunk"])
-        return cls(**IMITATION | {"execute": max(1, chunk // 2) if isinstance(chunk, int) else None} | changes)
+        played: dict[str, Any] = {"execute": max(1, int(chunk) // 2)} if isinstance(chunk, Integral) else {}
+        return cls(**IMITATION | played | changes)
 
     @classmethod
     def published(cls, **changes: Any) -> "FMQ":
@@ -326,7 +329,8 @@ class FMQAgent(Agent):
                 groups.setdefault(group_of.get(parameter, "rest"), []).append((name, parameter))
         self._groups, rates = list(groups), given(encoder=s.encoder_lr)
         described = [{"params": members, "lr": rates.get(name, s.lr)} for name, members in groups.items()]
-        return Adam(described, s.lr, weight_decay=s.weight_decay)
+        steadier = DENOISER_ADAM if isinstance(self.actor.flow, Denoiser) else {}
+        return Adam(described, s.lr, weight_decay=s.weight_decay, **steadier)
 
     def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """In format 1, imitation with an environment had a replay too, which stayed empty."""
@@ -390,8 +394,12 @@ class FMQAgent(Agent):
 
     def online_update(self) -> Metrics:
         s, controller, trials = self.settings, self.controller, self.trials
-        with torch.set_grad_enabled(trials is None):  # in trials the encoder holds still, as the trusted actor needs
-            batch = self._perceived(self.replay.draw(s.batch_size), controller.encoder if trials else self.encoder)
+        batch = self.replay.draw(s.batch_size)
+        if trials is not None:  # the encoder holds still, since the trusted actor reads it
+            with torch.no_grad(), eval_mode(controller):
+                batch = self._perceived(batch, controller.encoder)
+        else:
+            batch = self._perceived(batch, self.encoder)
         # The critics alone shape a shared encoder online (Yarats et al., 2022).
         features = self.actor.encoder(tree_map(Tensor.detach, batch.obs))
         actor_loss = self.improvement_loss(features, batch)
@@ -488,6 +496,7 @@ class FMQAgent(Agent):
         if self.replay.dataset is None and not (controller.pretrained or controller.online):
             self._measure_units()
         elif not controller.online and self.rewards.count == 0 and controller.reward_scale == 1:
+            assert self.replay.online is not None
             self._measure_rewards(self.replay.online.lanes.rewards, self.replay.online.lanes.flags != 0)
         polyak_update(self.anchor, controller.actor)
         controller.online.fill_(True)

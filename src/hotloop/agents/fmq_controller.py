@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.spaces import Box
@@ -49,7 +50,8 @@ class FMQController(Controller):
         self.normalizer = ObservationNormalizer(spec.observation_space, vectors=s.normalize_observations)
         self.framing = Framing(spec.observation_space, s.image_size, s.crop)
         self.encoder: Any = _shared_encoder(s, self.framing.space) if s.share_encoder else None
-        if s.share_encoder:
+        space: gym.Space
+        if self.encoder is not None:
             space, own_encoder = Box(-np.inf, np.inf, (s.history * self.encoder.features,)), None
         else:
             space, own_encoder = stacked_space(self.framing.space, s.history), s.encoder
@@ -225,7 +227,7 @@ class FMQController(Controller):
         return self.critics
 
 
-def _shared_encoder(s: Any, space: Any) -> Encoder | CameraEncoder:
+def _shared_encoder(s: Any, space: gym.Space) -> Encoder | CameraEncoder:
     if s.backbone and not has_camera(space):
         raise SettingError(f"backbone reads a camera's images, and {space} has none. Leave it out.")
     has_camera_encoder = (s.backbone or s.resnet) and not s.encoder and has_camera(space)

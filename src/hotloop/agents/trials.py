@@ -63,8 +63,8 @@ def normal_score(difference: float, variance: float, degrees: float) -> float:
 def verdict(new: Record, old: Record, worst: float) -> Verdict:
     """Whether the arm `new` is better than `old`.
 
-    Rare failures hide in a few episodes, so it must still be ahead if its next one returns `worst`. A fall is measured
-    against the spread of `old` alone, or a failure would excuse itself by the spread that it adds.
+    Rare failures hide in a few episodes, so it must still be ahead if its next one returns `worst`, or to win early, its
+    next two. A fall is measured against the spread of `old` alone, or a failure would excuse itself by adding to it.
     """
     if new.episodes < 1 or old.episodes < FEWEST_EPISODES:
         return Verdict.OPEN
@@ -73,7 +73,7 @@ def verdict(new: Record, old: Record, worst: float) -> Verdict:
         return Verdict.FALLEN
     degrees, is_last = new.episodes + old.episodes - 2, min(new.episodes, old.episodes) >= MOST_EPISODES
     score = normal_score(gain, shares * (new.squares + old.squares) / degrees, degrees)
-    is_safe = new.episodes >= FEWEST_EPISODES and new.joined([worst]).mean > old.mean
+    is_safe = new.episodes >= FEWEST_EPISODES and new.joined([worst] * (1 if is_last else 2)).mean > old.mean
     if is_safe and score > (LIKELY if is_last else CLEAR):
         return Verdict.BETTER
     is_behind = new.episodes >= FEWEST_EPISODES and score < -LIKELY
@@ -167,13 +167,15 @@ class Trials(DeviceModule, SharedByRanks):
         # An episode that is under way will have met two arms. An update that overlaps a simulator runs one step late.
         self.counts.copy_(self.lengths <= 1)
         search_is_earned = self._judge_search(search_is_earned)
-        if self._verdict(TRUSTED, FORMER) is Verdict.FALLEN:
+        trusted, former = self.record(TRUSTED), self.record(FORMER)
+        was_lucky = trusted.episodes >= MOST_EPISODES and former.episodes and trusted.mean < former.mean
+        if was_lucky or self._verdict(TRUSTED, FORMER) is Verdict.FALLEN:
             return self._undo(search_is_earned)
         return self._judge_challenger(search_is_earned)
 
     def next_arms(self, can_search: bool) -> list[int]:
         """Each place goes to the arm that has the fewest episodes, among those that are waiting for a verdict."""
-        episodes = {arm: self.record(arm).episodes for arm in (TRUSTED, CHALLENGER, SEARCH)}
+        episodes = {arm: self.record(arm).episodes for arm in (CHALLENGER, SEARCH, TRUSTED)}  # first wins a tie
         is_waiting = {
             TRUSTED: True,
             CHALLENGER: bool(self.fitting >= FITTING_UPDATES),
@@ -219,7 +221,8 @@ class Trials(DeviceModule, SharedByRanks):
             search_is_earned = self._search_survives(search_is_earned, challenger)
         if found is not Verdict.OPEN:
             self.verdicts.add_(1)
-            self._new_trial(1 / SHRINKING if fall else GROWTH if challenger.mean >= trusted.mean else 1 / GROWTH)
+            undecided = GROWTH if challenger.mean >= trusted.mean else 1 / GROWTH  # it may have been too small to show
+            self._new_trial({Verdict.BETTER: 1.0, Verdict.NO_BETTER: undecided, Verdict.FALLEN: 1 / SHRINKING}[found])
         return Ruling(found is Verdict.BETTER, False, search_is_earned, fall)
 
     def _search_survives(self, is_earned: bool, promoted: Record) -> bool:

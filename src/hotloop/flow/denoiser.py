@@ -25,12 +25,13 @@ ActorFactory: TypeAlias = Callable[[int, int, int], nn.Module]  # from the featu
 NOISE = 0.2
 SMALLEST_RANGE = 0.01  # of an action's coordinate, so that one which the data never moves is not magnified without end
 LARGEST_WEIGHT = 5.0  # of an error near time 1, where flow matching would divide it by 1 - r
-FROM_THE_START, TO_THE_END = 0.3, 0.5  # the shares of the jumps that begin at 0 and that end at 1: acting takes those
+FROM_THE_START, TO_THE_END = 0.5, 0.75  # the shares of the jumps that begin at 0 and that end at 1: acting takes those
+TEACHER_STEPS = 4
 _TINY = 1e-6
 
 
 class ResidualMLP(nn.Module):
-    """A linear layer, a block of LayerNorm, linear, SiLU and linear for each entry of `hidden`, and a linear layer.
+    """Between two linear layers, a block of LayerNorm, linear, SiLU and linear for each entry of `hidden`.
 
     Each entry is its block's inner width, and the first is also the width between the blocks.
     """
@@ -40,6 +41,7 @@ class ResidualMLP(nn.Module):
         width = hidden[0]
         require_room_for_layers([inputs, *(side for inner in hidden for side in (width, inner)), width, outputs])
         self.first, self.last = nn.Linear(inputs, width), nn.Linear(width, outputs)
+        self.norm = nn.LayerNorm(width)  # without it, training diverges at the default rate
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(width), nn.Linear(width, inner), nn.SiLU(), nn.Linear(inner, width))
             for inner in hidden
@@ -49,7 +51,7 @@ class ResidualMLP(nn.Module):
         x = self.first(x)
         for block in self.blocks:
             x = x + block(x)
-        return self.last(x)
+        return self.last(self.norm(x))
 
 
 class _OnJoinedInputs(nn.Module):
@@ -130,28 +132,31 @@ class Denoiser(Network):
     def losses(self, obs: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Two scalars: self-distillation on the first half of the rows, and flow matching on the rest, in one pass.
 
-        A jump is fitted to two shorter ones in a row (Boffi et al., 2025), which needs no derivative of the network.
+        A jump is fitted to a few Euler steps of the flow. Fitting it to shorter jumps would cost less, but nothing then
+        ties the jumps that end at 1 to the data, and they collapse to one point.
         """
         rows, jumps = action.shape[0], action.shape[0] // 2
         noise = torch.randn(action.shape, device=action.device, generator=generator)
-        r, length, split, starts, ends = torch.rand(5, rows, 1, device=action.device, generator=generator)
+        r, length, starts, ends = torch.rand(4, rows, 1, device=action.device, generator=generator)
         is_jump = torch.arange(rows, device=action.device)[:, None] < jumps
         r = torch.where(is_jump & (starts < FROM_THE_START), 0, r)
         t = torch.where(is_jump, torch.where(ends < TO_THE_END, 1, r + (1 - r) * length), r)
         x = (self._noise() * noise).lerp(action, r)
         with torch.no_grad(), eval_mode(self):
-            target = self._in_two_jumps(*(each[:jumps] for each in (obs, x, r, t, split)))
+            target = self._by_euler_steps(obs[:jumps], x[:jumps], r[:jumps], t[:jumps])
         error = self.denoise(obs, x, r, t) - torch.cat([target, action[jumps:]])
         weight = (1 / (1 - r)).clamp(max=LARGEST_WEIGHT)
-        each = _root_mean_square(weight * (error.unflatten(1, self.shape) / self.half_range).flatten(1))
+        each = (weight * (error.unflatten(1, self.shape) / self.half_range).flatten(1)).square().mean(1)
         return each[jumps:].sum() / rows, each[:jumps].sum() / rows
 
-    def _in_two_jumps(self, obs: Tensor, x: Tensor, r: Tensor, t: Tensor, split: Tensor) -> Tensor:
-        """The prediction for which one jump from r to t lands where two do, with a stop `split` of the way."""
-        stop = r.lerp(t, split)
-        first = self.denoise(obs, x, r, stop)
-        second = self.denoise(obs, x.lerp(first, (stop - r) / (1 - r)), stop, t)
-        return second.lerp(first, split * (1 - t) / (1 - stop).clamp(min=_TINY))
+    def _by_euler_steps(self, obs: Tensor, x: Tensor, r: Tensor, t: Tensor) -> Tensor:
+        """The prediction for which one jump from r to t lands where the flow does."""
+        point, step, total = x, (t - r) / TEACHER_STEPS, torch.zeros_like(x)
+        for number in range(TEACHER_STEPS):
+            time = r + number * step
+            velocity = (self.denoise(obs, point, time, time) - point) / (1 - time).clamp(min=_TINY)
+            point, total = point + step * velocity, total + velocity
+        return x + (1 - r) * total / TEACHER_STEPS
 
     def _noise(self) -> Tensor:
         return NOISE * self.half_range.mean()
@@ -159,11 +164,6 @@ class Denoiser(Network):
     @reduced_precision
     def _predict(self, obs: Tensor, noisy: Tensor, r: Tensor, t: Tensor) -> Tensor:
         return self.net(obs, noisy, r, t)
-
-
-def _root_mean_square(error: Tensor) -> Tensor:
-    """Of each row. Unlike the square, it lets no stray demonstration outweigh the many that need precision."""
-    return (error.square().mean(1) + 1e-4).sqrt()
 
 
 def _checked_actor(factory: ActorFactory, obs_dim: int, chunk: int, size: int) -> nn.Module:

@@ -106,6 +106,10 @@ class Backbone(nn.Module):
             )
         return output if output.dim() == 2 else spatial_softmax(output)
 
+    @torch.no_grad()
+    def features_of(self, shape: tuple[int, ...]) -> int:
+        return self.eval()(torch.zeros(2, *shape)).shape[1]
+
 
 class CameraEncoder(Network):
     """Gives [rows, `features`]: those of each camera, and then the rest of the observation as `Encoder` gives it.
@@ -130,20 +134,17 @@ class CameraEncoder(Network):
         self.backbone = backbone and Backbone(backbone)
         self.resnets = nn.ModuleList(KeypointResNet(shape[0], resnet) for shape in cameras.values() if not backbone)
         self.others = Encoder(gym.spaces.Tuple(others)) if others else None
-        with torch.no_grad():
-            blank = self.eval()._of_cameras([torch.zeros(2, *shape) for shape in cameras.values()])
-        self.features = sum(x.shape[1] for x in blank) + (self.others.features if self.others else 0)
+        each = (self.backbone.features_of(shape) if self.backbone else 2 * KEYPOINTS for shape in cameras.values())
+        self.features = sum(each) + (self.others.features if self.others else 0)
 
     @reduced_precision
     def forward(self, obs: Tree) -> Tensor:
         pairs = list(
             zip(tree_leaves(self.spaces), tree_leaves(tree_map(lambda _, x: x, self.spaces, obs)), strict=True)
         )
-        features = self._of_cameras([x for leaf, x in pairs if is_camera(leaf)])
+        images = [x for leaf, x in pairs if is_camera(leaf)]
+        networks = [self.backbone] * len(images) if self.backbone else self.resnets
+        features = [network(x) for network, x in zip(networks, images, strict=True)]
         if self.others is not None:
             features.append(self.others(tuple(x for leaf, x in pairs if not is_camera(leaf))))
         return torch.cat(features, 1)
-
-    def _of_cameras(self, images: list[Tensor]) -> list[Tensor]:
-        networks = [self.backbone] * len(images) if self.backbone else self.resnets
-        return [network(x) for network, x in zip(networks, images, strict=True)]

@@ -54,7 +54,7 @@ class Framing:
         if cropped == resized:
             images = random_shift(images, round(SHIFT * min(resized)), generator)
         else:
-            images = random_crop(images, *cropped, generator)
+            images = random_crop(images, cropped[0], cropped[1], generator)
         is_color = leaf.shape[0] == 3  # a depth map's values are distances, and must not change
         return random_light(scale_pixels(images), generator) if is_color else images
 
