@@ -5,7 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from toys import random_play
+from toys import import_timm, random_play
 
 import hotloop as hl
 
@@ -22,6 +22,8 @@ def shortened(source):
 def test_example(path, tmp_path, monkeypatch, capsys):
     if "doom" in path.name:
         pytest.importorskip("vizdoom")
+    if "backbone" in path.name:
+        import_timm()
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr("sys.argv", [path.name, "--updates", "20", "--episodes", "1"])  # for those that take flags

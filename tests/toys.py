@@ -1,7 +1,13 @@
 """Small environments with known answers, and helpers that several test files share."""
 
+import importlib.util
+import os
+import sys
+from importlib.metadata import version
+
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
@@ -135,6 +141,21 @@ def small_ppo(**settings):
 def small_sac(**settings):
     base = {"hidden": (16,), "batch_size": 16, "learning_starts": 20, "capacity": 150}
     return hl.SAC(**base | settings)
+
+
+def import_timm():
+    """Or skip. timm imports torchvision, which fails beside a build of torch that lacks its detection kernels."""
+    if not importlib.util.find_spec("timm") or not os.environ.get("HOTLOOP_SLOW_TESTS"):
+        pytest.skip("needs timm, which downloads weights, and HOTLOOP_SLOW_TESTS=1")
+    if "+cpu" in torch.__version__ and "torchvision" not in sys.modules and "+cpu" not in version("torchvision"):
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    return importlib.import_module("timm")
+
+
+def small_imitation(**settings):
+    base = {"hidden": (16,), "batch_size": 8, "chunk": 4, "resnet": (4,), "candidates": 4, "capacity": 150}
+    return hl.FMQ.imitation(**base | settings)
 
 
 def small_fmq(**settings):

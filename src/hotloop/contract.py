@@ -101,6 +101,7 @@ class Controller(Module, ABC):
     """The part of an agent that acts. Its methods change nothing but the generator."""
 
     actor_keys: tuple[str, ...] | None = None  # the keys of a Dict observation that `act` reads, if not all
+    exported_history: int = 1  # above 1, `act_from_noise` reads [rows, that many observations, ...]
     plan_steps: int = 1  # above 1, `act` plans that many steps at once, and the two methods on plans are needed
 
     def initial_carry(self, n: int) -> Tree:
@@ -271,6 +272,7 @@ class Settings(Checked):
     only_at_start: ClassVar[tuple[str, ...]] = ()  # settings whose change could do nothing for a run that is resumed
     inputs_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that say what the weights read, and so cannot change
     units_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that come with saved weights, unless they are given
+    presets: ClassVar[tuple[str, ...]] = ()  # class methods that give other defaults, for the command line
     optional_parts: ClassVar[tuple[str, ...]] = ()  # settings that add or drop networks when a run starts from weights
     settings_of_older_files: ClassVar[Mapping[str, Any]] = {}  # saved with the weights; a file that lacks one had this
 

@@ -113,11 +113,13 @@ def test_to_its_callers_a_denoiser_is_a_flow_from_unit_noise():
         torch.testing.assert_close(x + (t - r) * flow(obs, x, r, t), 0.3 * t + at_t * (x - 0.3 * r) / at_r)
 
 
-def test_the_exact_flow_map_has_no_distillation_error():
-    flow, generator = Denoiser(0, 1, 1, (), actor=GaussianDenoiser), torch.Generator().manual_seed(0)
-    actions = 0.3 + 0.5 * torch.randn(400, 1, generator=generator)
-    matching, distillation = flow.losses(torch.zeros(400, 0), actions, generator)
-    assert distillation == approx(0.005, abs=3e-4) and matching > 0.1  # half the rows, each at the loss's floor
+def test_the_teacher_of_the_jumps_follows_the_flow(monkeypatch):
+    flow, actions = Denoiser(0, 1, 1, (), actor=GaussianDenoiser), 0.3 + 0.5 * torch.randn(400, 1)
+    errors = []
+    for steps in (1, 4, 64):
+        monkeypatch.setattr("hotloop.flow.denoiser.TEACHER_STEPS", steps)
+        errors.append(flow.losses(torch.zeros(400, 0), actions, torch.Generator().manual_seed(0))[1])
+    assert errors[0] > 2 * errors[1] and errors[1] > 8 * errors[2]
 
 
 def test_the_policy_plays_the_average_of_the_weights(demos):

@@ -13,8 +13,8 @@ from scipy import stats
 from toys import Anything, assert_same, small_fmq, snapshot, trainer
 
 import hotloop as hl
-from hotloop.agents import trials
-from hotloop.agents.trials import CHALLENGER, SEARCH, TRUSTED, Record, Trials, Verdict, normal_score, verdict
+from hotloop.agents.fmq import trials
+from hotloop.agents.fmq.trials import CHALLENGER, SEARCH, TRUSTED, Record, Trials, Verdict, normal_score, verdict
 from hotloop.contract import Step
 from hotloop.errors import HotloopWarning, SettingError
 from hotloop.flow import BestOfN
@@ -221,6 +221,6 @@ def test_a_moving_anchor_and_an_endless_episode_are_named(monkeypatch):
     env = bandit(lambda a: a)
     with pytest.raises(SettingError, match="only on evidence"):
         trainer(env, small_fmq(trials=True, anchor_tau=0.1))
-    monkeypatch.setattr("hotloop.agents.fmq.LONGEST_EPISODE", 25)
+    monkeypatch.setattr("hotloop.agents.fmq.agent.LONGEST_EPISODE", 25)
     with pytest.warns(HotloopWarning, match="time limit, or use trials=False"):
         trainer(partial(env, length=99), small_fmq(trials=True)).train(30)

@@ -86,3 +86,18 @@ def test_dqn_pretrains_if_it_takes_no_steps_or_is_asked_to(cli, flags, done):
     cli("train --resume --run-dir run")
     run = hl.Trainer.load("run")
     assert (run.pretrained, run.steps) == done
+
+
+def test_a_preset_gives_other_defaults_which_flags_change_and_a_resumed_run_keeps(cli, refusal):
+    random_play().save("swings")
+    cli(f"train fmq Pendulum-v1 --preset imitation --dataset swings --chunk 6 --history 1 --run-dir run {SMALL}")
+    cli("train --resume --run-dir run --pretrain-updates 6")
+    cli("train --config run/run.toml --run-dir again")
+    for folder in ("run", "again"):
+        s = hl.load_policy(folder).algorithm
+        assert (s.network, s.chunk, s.execute, s.history, s.critics) == ("residual", 6, 3, 1, 0)
+    cli(
+        f"train fmq Pendulum-v1 --preset imitation --critics 2 --start-from run --chunk 6 --history 1 --steps 3 {SMALL}"
+    )
+    assert "Choose imitation or published" in refusal("train fmq Pendulum-v1 --preset build")
+    assert "Leave it out" in refusal("train ppo Pendulum-v1 --preset flash")

@@ -9,12 +9,13 @@ from gymnasium.spaces import Box, Dict, Discrete
 from pytest import approx
 from safetensors.torch import load_file
 from torch import nn
-from toys import Anything, assert_same, random_play, snapshot, trainer
+from toys import Anything, assert_same, import_timm, random_play, snapshot, trainer
 
 import hotloop as hl
 from hotloop.errors import SettingError
 from hotloop.nets.cameras import Backbone, spatial_softmax
 from hotloop.nets.framing import Framing, random_crop, random_light
+from hotloop.runtime import Rng
 
 UNIT = Box(-1, 1, (2,))
 ROBOT = Dict(
@@ -95,6 +96,26 @@ def test_cameras_follow_the_runs_seed_and_acting_is_not_augmented(demos, tmp_pat
     assert hl.load_policy(tmp_path, device="cpu").plan(obs) == approx(run.policy.plan(obs), abs=1e-6)
 
 
+def test_a_policy_for_large_cameras_is_small_and_still_opens(tmp_path):
+    space = Dict({name: Box(0, 255, (1080, 1920, 3), np.uint8) for name in ("left", "right")})
+    trainer(partial(Anything, space, UNIT), small()).policy.save(tmp_path)
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 100_000
+    assert hl.load_policy(tmp_path, device="cpu").observation_space == space
+
+
+def test_an_export_reads_the_history_and_frames_its_images(demos, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    run, history = trainer(None, small(), dataset=demos), [ROBOT.sample() for _ in range(2)]
+    run.pretrain(2)
+    run.policy.export_onnx(tmp_path / "policy.onnx")
+    policy = run.policy.with_options(seed=3)
+    expected, generator = [policy.plan(obs) for obs in history][1], Rng(3, torch.device("cpu")).generator
+    noise = [torch.randn(1, 1, 4, generator=generator) for _ in history][1]
+    inputs = {f"obs/{key}": np.stack([obs[key] for obs in history])[None] for key in ROBOT} | {"noise": noise.numpy()}
+    (found,) = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(["action"], inputs)
+    assert found[0] == approx(expected, abs=1e-4)
+
+
 class Counting(nn.Module):
     frames = 0
 
@@ -166,9 +187,8 @@ def test_a_backbone_that_cannot_work_is_refused(space, backbone, message):
         trainer(partial(Anything, space, UNIT), small(backbone=backbone))
 
 
-@pytest.mark.slow
 def test_timms_resnet_gets_the_images_that_its_own_transform_would_give(demos):
-    timm = pytest.importorskip("timm")
+    timm = import_timm()
     make = partial(timm.create_model, "resnet18.a1_in1k", num_classes=0)
     backbone, images = Backbone(make).eval(), torch.randint(256, (2, 3, 224, 224), dtype=torch.uint8)
     normalize = timm.data.create_transform(**timm.data.resolve_model_data_config(backbone.module)).transforms[-1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
 import io
@@ -47,6 +48,8 @@ def promises_of(full_name):
         assert member in fields or re.search(rf"self\.{member}\b|^    {member}:", source, re.M), full_name
         return
     found = getattr(found, member) if member else found
+    if isinstance(found, functools.cached_property):
+        return
     if (inspect.isroutine(found) or inspect.isclass(found)) and not module.endswith("errors") and "Hotloop" not in name:
         for position, argument in enumerate(inspect.signature(found).parameters.values()):
             place = "keyword" if argument.kind in (argument.KEYWORD_ONLY, argument.VAR_KEYWORD) else position

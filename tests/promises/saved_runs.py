@@ -155,6 +155,7 @@ RUNS = {
     # Format 1 has none of these.
     "sac": SavedRun(PENDULUM, hl.SAC(**REPLAY, n_step=2, prioritized=True), has_dataset=True),
     "sac-flash": SavedRun(PENDULUM, hl.SAC.flash(**REPLAY | {"hidden": (8,)})),
+    "fmq-imitation": SavedRun(PENDULUM, hl.FMQ.imitation(**REPLAY, critics=2, chunk=4), has_dataset=True),
     "dqn-hindsight": SavedRun(Walk, hl.DQN(**DQN, hindsight=True), holds_code=True),
 }
 

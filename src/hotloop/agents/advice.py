@@ -48,19 +48,27 @@ def _problems(s: Any, run: Run) -> Iterator[str]:
     if getattr(s, "rollout_steps", 0) * run.num_envs * run.ranks.count == 1:
         yield "A rollout of one transition has no advantage to learn from. Raise rollout_steps or num_envs."
     if hasattr(s, "capacity") and run.num_envs and has_critics:
-        held, window = -(-s.capacity // run.num_envs), "chunk" if hasattr(s, "chunk") else "n_step"
+        held, window = -(-s.capacity // run.num_envs), _window_setting(s)
         if held < (needed := max(2, steps := getattr(s, window, 1))):
             lacks = f"a window of {window}={steps}" if steps > 1 else "a step beside an episode's last observation"
             yield (
                 f"A capacity of {s.capacity:,} holds {held} step(s) of each of {run.num_envs:,} environment(s), which "
                 f"is too few for {lacks}. Raise capacity well above {needed * run.num_envs:,}, or leave it out."
             )
-    has_chunks = getattr(s, "chunk", 1) > 1 and has_critics
-    if has_chunks and run.dataset and not run.dataset.terminal.any() and _longest_episode(run.dataset) < s.chunk:
+    has_chunks = getattr(s, "execute", 1) > 1 and has_critics
+    if has_chunks and run.dataset and not run.dataset.terminal.any() and _longest_episode(run.dataset) < s.execute:
         yield (
-            f"chunk is {s.chunk}, but the dataset's longest episode has {_longest_episode(run.dataset)} step(s), so "
-            "the critics learn nothing from it. Lower chunk."
+            f"{_window_setting(s)} is {s.execute}, but the dataset's longest episode has "
+            f"{_longest_episode(run.dataset)} step(s), so the critics learn nothing from it. "
+            f"Lower {_window_setting(s)}."
         )
+
+
+def _window_setting(s: Any) -> str:
+    """The one that says how many steps a critic's window needs."""
+    if not hasattr(s, "chunk"):
+        return "n_step"
+    return "chunk" if s.execute == s.chunk else "execute"
 
 
 def _longest_episode(dataset: Offline) -> int:

@@ -124,6 +124,8 @@ class SAC(Settings):
     learning_only: ClassVar = ("hindsight",)
     only_at_start: ClassVar = ("initial_temperature",)
 
+    presets: ClassVar = ("flash",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.recipe == "flash" and (self.actor_head or self.critic_head or len(set(self.hidden)) != 1):

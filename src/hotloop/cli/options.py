@@ -62,6 +62,8 @@ class Options(Reading):
     """A Gymnasium id, a task such as hotloop/CartPole-v1, or a Doom .cfg file. None learns from the dataset alone."""
     steps: WholeNumber | None = None
     """Environment steps to train for: 100000 or 1000 for each environment, whichever is more. 0 only pretrains."""
+    preset: str | None = None
+    """Other defaults for the algorithm's settings: imitation or published for fmq, and flash for sac."""
     num_envs: Count | None = None
     """Parallel environments in each rank. None takes the algorithm's own number."""
     dataset: str | None = None

@@ -39,7 +39,11 @@ class Recipe:
     def of(cls, config: Config) -> "Recipe":
         options = Options(**{key: value for key, value in config.items() if key not in ("algorithm", "settings")})
         options.check()
-        return cls(options, ALGORITHMS[config["algorithm"]](**config["settings"]))
+        kind = ALGORITHMS[config["algorithm"]]
+        if options.preset not in (None, *kind.presets):
+            remedy = f"Choose {' or '.join(kind.presets)}" if kind.presets else "Leave it out"
+            raise SettingError(f"{kind.__name__} has no preset {options.preset!r}. {remedy}.")
+        return cls(options, (getattr(kind, options.preset) if options.preset else kind)(**config["settings"]))
 
     @classmethod
     def in_its_folder(cls, config: Config) -> "Recipe":
@@ -67,7 +71,7 @@ class Recipe:
 
     def config(self) -> Config:
         """What repeats this run from any working directory, into a new folder."""
-        unwanted = ["run_dir", "resume", "seed" if self.options.seeds else "seeds"]
+        unwanted = ["run_dir", "resume", "preset", "seed" if self.options.seeds else "seeds"]
         unwanted += [] if self.options.dataset else [*READING, *VALIDATION, "dataset"]
         unwanted += ["tensorboard"] * self.options.tensorboard  # the next machine may lack it
         options, settings = (

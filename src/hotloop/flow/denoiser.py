@@ -1,9 +1,12 @@
-"""A flow map whose network predicts the clean action chunk, and the losses that it learns from.
+"""A flow map that predicts the clean action chunk, and the losses that it learns from.
 
 With D that prediction, the jump from time r to t has the average velocity (D - x) / (1 - r). So one pass from noise
 gives the action itself, and the network never has to reproduce its noise.
 
-The network sees noise that is `NOISE` times the actions' range. That is the same flow on another clock, which spends
+There are two such networks. The teacher learns the flow, and the other learns the jumps from it, as in FQL (Park et
+al., 2025). One network for both would cost less, but its jumps then spoil the flow that they learn from.
+
+A network sees noise that is `NOISE` times the actions' range. That is the same flow on another clock, which spends
 more of its time near the data. Callers keep to unit noise and its clock, so every search works as on any flow.
 """
 
@@ -24,8 +27,7 @@ ActorFactory: TypeAlias = Callable[[int, int, int], nn.Module]  # from the featu
 
 NOISE = 0.2
 SMALLEST_RANGE = 0.01  # of an action's coordinate, so that one which the data never moves is not magnified without end
-LARGEST_WEIGHT = 5.0  # of an error near time 1, where flow matching would divide it by 1 - r
-FROM_THE_START, TO_THE_END = 0.5, 0.75  # the shares of the jumps that begin at 0 and that end at 1: acting takes those
+FROM_THE_START, TO_THE_END = 0.8, 0.9  # the shares of the jumps that begin at 0 and that end at 1: acting takes those
 TEACHER_STEPS = 4
 _TINY = 1e-6
 
@@ -74,8 +76,8 @@ class Denoiser(Network):
         size: The size of each step's action.
         hidden: The widths of the `ResidualMLP`.
         head: Makes a network of your own in the place of that.
-        actor: Makes a module that is called with the features [rows, obs_dim], the noisy chunk [rows, chunk, size] and
-            both times [rows, 1], and that gives the clean chunk.
+        actor: Makes, for each of the two, a module that is called with the features [rows, obs_dim], the noisy chunk
+            [rows, chunk, size] and both times [rows, 1], and that gives the clean chunk.
     """
 
     center: Tensor
@@ -95,12 +97,15 @@ class Denoiser(Network):
         self.register_buffer("center", torch.zeros(size))
         self.register_buffer("half_range", torch.ones(size))
         inputs = obs_dim + self.action_dim + 2
-        if actor is not None:
-            self.net = _checked_actor(actor, obs_dim, chunk, size)
-        elif head is not None:
-            self.net = _OnJoinedInputs(CustomHead(head, inputs, self.action_dim, "actor_head"))
-        else:
-            self.net = _OnJoinedInputs(ResidualMLP(inputs, hidden, self.action_dim))
+
+        def network() -> nn.Module:
+            if actor is not None:
+                return _checked_actor(actor, obs_dim, chunk, size)
+            if head is not None:
+                return _OnJoinedInputs(CustomHead(head, inputs, self.action_dim, "actor_head"))
+            return _OnJoinedInputs(ResidualMLP(inputs, hidden, self.action_dim))
+
+        self.net, self.teacher = network(), network()
 
     def set_range(self, low: Tensor, high: Tensor) -> None:
         """The network works in units in which these actions [size] are -1 and 1."""
@@ -108,11 +113,13 @@ class Denoiser(Network):
         self.half_range.copy_(((high - low) / 2).clamp(min=SMALLEST_RANGE))
 
     def forward(self, obs: Tensor, x: Tensor, r: Time, t: Time) -> Tensor:
+        """With two numbers that are equal, this is the velocity field. Times that are tensors ask for jumps."""
+        net = self.teacher if not isinstance(r, Tensor) and not isinstance(t, Tensor) and r == t else self.net
         r, t = (time.reshape(-1, 1) if isinstance(time, Tensor) else x.new_full((1, 1), time) for time in (r, t))
         r, t = r.expand(x.shape[0], 1), t.expand(x.shape[0], 1)
         noise = self._noise()
         shrinking = noise / (1 - r + noise * r)
-        clean = self.denoise(obs, shrinking * x, shrinking * r, noise * t / (1 - t + noise * t))
+        clean = self.denoise(net, obs, shrinking * x, shrinking * r, noise * t / (1 - t + noise * t))
         return (clean - x) / (1 - r).clamp(min=_TINY)
 
     def sample(
@@ -122,48 +129,45 @@ class Denoiser(Network):
         noise = torch.randn(obs.shape[0], self.action_dim, device=obs.device, generator=generator)
         return transport(self, obs, noise, steps, euler=euler).clamp(-1, 1)
 
-    def denoise(self, obs: Tensor, x: Tensor, r: Tensor, t: Tensor) -> Tensor:
-        """D, for a point and times on the network's own clock."""
+    def denoise(self, net: nn.Module, obs: Tensor, x: Tensor, r: Tensor, t: Tensor) -> Tensor:
+        """D by one of the two networks, for a point and times on their own clock."""
         start = r[:, :, None]
         scale = self.half_range.mean().lerp(self.half_range, start)
-        clean = self._predict(obs, (x.unflatten(1, self.shape) - start * self.center) / scale, r, t)
+        clean = self._predict(obs, (x.unflatten(1, self.shape) - start * self.center) / scale, r, t, net)
         return torch.addcmul(self.center, clean, self.half_range).flatten(1)
 
     def losses(self, obs: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Two scalars: self-distillation on the first half of the rows, and flow matching on the rest, in one pass.
-
-        A jump is fitted to a few Euler steps of the flow. Fitting it to shorter jumps would cost less, but nothing then
-        ties the jumps that end at 1 to the data, and they collapse to one point.
-        """
-        rows, jumps = action.shape[0], action.shape[0] // 2
-        noise = torch.randn(action.shape, device=action.device, generator=generator)
-        r, length, starts, ends = torch.rand(4, rows, 1, device=action.device, generator=generator)
-        is_jump = torch.arange(rows, device=action.device)[:, None] < jumps
-        r = torch.where(is_jump & (starts < FROM_THE_START), 0, r)
-        t = torch.where(is_jump, torch.where(ends < TO_THE_END, 1, r + (1 - r) * length), r)
-        x = (self._noise() * noise).lerp(action, r)
+        """Two scalars: the teacher's flow matching, and how far the jumps are from the teacher's Euler steps."""
+        noise = self._noise() * torch.randn(action.shape, device=action.device, generator=generator)
+        time, length, starts, ends = torch.rand(4, action.shape[0], 1, device=action.device, generator=generator)
+        matching = self._distance(self.denoise(self.teacher, obs, noise.lerp(action, time), time, time), action)
+        r = torch.where(starts < FROM_THE_START, 0, time)
+        t = torch.where(ends < TO_THE_END, 1, r + (1 - r) * length)
+        obs, x = obs.detach(), noise.lerp(action, r)  # only the data shape an encoder
         with torch.no_grad(), eval_mode(self):
-            target = self._by_euler_steps(obs[:jumps], x[:jumps], r[:jumps], t[:jumps])
-        error = self.denoise(obs, x, r, t) - torch.cat([target, action[jumps:]])
-        weight = (1 / (1 - r)).clamp(max=LARGEST_WEIGHT)
-        each = (weight * (error.unflatten(1, self.shape) / self.half_range).flatten(1)).square().mean(1)
-        return each[jumps:].sum() / rows, each[:jumps].sum() / rows
+            target = self._by_euler_steps(obs, x, r, t)
+        return matching, self._distance(self.denoise(self.net, obs, x, r, t), target)
 
     def _by_euler_steps(self, obs: Tensor, x: Tensor, r: Tensor, t: Tensor) -> Tensor:
-        """The prediction for which one jump from r to t lands where the flow does."""
+        """The prediction for which one jump from r to t lands where the teacher's flow does."""
         point, step, total = x, (t - r) / TEACHER_STEPS, torch.zeros_like(x)
         for number in range(TEACHER_STEPS):
             time = r + number * step
-            velocity = (self.denoise(obs, point, time, time) - point) / (1 - time).clamp(min=_TINY)
+            velocity = (self.denoise(self.teacher, obs, point, time, time) - point) / (1 - time).clamp(min=_TINY)
             point, total = point + step * velocity, total + velocity
         return x + (1 - r) * total / TEACHER_STEPS
+
+    def _distance(self, chunk: Tensor, target: Tensor) -> Tensor:
+        """The mean over rows. Unlike its square, it lets no stray demonstration outweigh those that need precision."""
+        error = (chunk - target).unflatten(1, self.shape) / self.half_range
+        return (error.square().mean((1, 2)) + 1e-5).sqrt().mean()
 
     def _noise(self) -> Tensor:
         return NOISE * self.half_range.mean()
 
     @reduced_precision
-    def _predict(self, obs: Tensor, noisy: Tensor, r: Tensor, t: Tensor) -> Tensor:
-        return self.net(obs, noisy, r, t)
+    def _predict(self, obs: Tensor, noisy: Tensor, r: Tensor, t: Tensor, net: nn.Module) -> Tensor:
+        return net(obs, noisy, r, t)
 
 
 def _checked_actor(factory: ActorFactory, obs_dim: int, chunk: int, size: int) -> nn.Module:

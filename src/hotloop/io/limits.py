@@ -14,6 +14,7 @@ from hotloop.io.descriptions import Task, algorithm_from_json
 from hotloop.system.seeds import seeded
 
 SPARE_VALUES = 2**24  # what a policy may declare beyond one value for each byte of its files
+PIXELS_PER_VALUE = 8  # cameras may be far larger than a network that shrinks their images
 _FACTORIES = (torch.empty, torch.zeros, torch.ones)
 
 
@@ -40,6 +41,8 @@ def _values(space: dict[str, Any]) -> int:
     """Each category counts, since it becomes an input or an output."""
     if "parts" in space:
         return sum(_values(part[1] if space["kind"] == "Dict" else part) for part in space["parts"])
+    if space["kind"] == "Box" and space["dtype"] == "uint8" and len(space["shape"]) == 3:
+        return math.prod(map(_whole, space["shape"])) // PIXELS_PER_VALUE
     return math.prod(map(_whole, space["shape"])) + sum(map(_whole, space.get("n", ())))
 
 
@@ -75,7 +78,8 @@ class _Rehearsal(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _FACTORIES:
-            self.values += torch.empty(*args, device="meta").numel()
+            count = torch.empty(*args, device="meta").numel()
+            self.values += count // PIXELS_PER_VALUE if kwargs.get("dtype") == torch.uint8 else count
         elif func is torch.Tensor.new_zeros:
             self.values += torch.empty(*args[1:], device="meta").numel()
         elif func is torch.linspace:

@@ -59,6 +59,8 @@ class _Graph(nn.Module):
         self.controller = copy.deepcopy(controller).cpu().requires_grad_()
         self.observations, self.actions = task.codecs(torch.device("cpu"))
         obs = tree_map(lambda x: torch.stack([x] * _ROWS), example_of(task.observation_space))
+        if (history := controller.exported_history) > 1:
+            obs = tree_map(lambda x: torch.stack([x] * history, 1), obs)
         keys = controller.actor_keys
         self.inputs: dict[str, Tree] = {"obs": obs if keys is None else {key: obs[key] for key in keys}}
         if task.masked:
@@ -73,7 +75,11 @@ class _Graph(nn.Module):
         return tree_leaves(self.decide(**tree_map(lambda _: next(remaining), self.inputs)))
 
     def decide(self, obs: Tree, legal: Any = None, carry: Tree = None, first: Any = None, noise: Any = None) -> Tree:
-        obs = self.observations.encode(obs)
+        if (history := self.controller.exported_history) > 1:
+            frames = self.observations.encode(tree_map(lambda x: x.flatten(0, 1), obs))
+            obs = tree_map(lambda x: x.unflatten(0, (-1, history)), frames)
+        else:
+            obs = self.observations.encode(obs)
         if noise is not None:
             chunks = self.controller.act_from_noise(obs, noise)
             return {"action": self.actions.decode(chunks.flatten(0, 1)).unflatten(0, chunks.shape[:2])}

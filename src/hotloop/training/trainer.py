@@ -196,7 +196,10 @@ class Trainer:
         if self.env is None:
             raise SettingError("This trainer has only a dataset. Use pretrain(), or give it an environment.")
         if not self.engine.updater.abilities.learns_online:
-            raise SettingError(f"Without rewards or critics, {self._name} only imitates. Call pretrain() instead.")
+            raise SettingError(
+                f"Without rewards or critics, {self._name} only imitates. Call pretrain() instead. "
+                "A flow policy goes on to practice if it is given critics=2."
+            )
         if self._closed:
             raise EnvError("This trainer is closed. Save it, and go on with Trainer.load.")
         return self._run(self._online, steps)

@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from hotloop.agents.trials import ARMS, CHALLENGER, SEARCH
+from hotloop.agents.fmq.trials import ARMS, CHALLENGER, SEARCH
 from hotloop.contract import Controller, Decision, Spec
 from hotloop.errors import SettingError
 from hotloop.flow.networks import Actor, Critics
@@ -62,7 +62,7 @@ class FMQController(Controller):
         self.offline_actor: Any = frozen_copy(self.actor) if s.critics else None
         self.challenger: Any = copy.deepcopy(self.actor) if s.critics and s.trials else None
         self.search: Search = BestOfN(s.candidates) if s.critics and not s.trials else ONE_STEP
-        self.plan_steps, self.reward, self._guided = s.execute, None, False
+        self.plan_steps, self.exported_history, self.reward, self._guided = s.execute, s.history, None, False
         self._example, self._follows_trials = example_of(spec.observation_space), self.challenger is not None
         self.register_buffer("reward_scale", torch.tensor(float(s.reward_scale or 1)))
         self.register_buffer("pretrained", torch.tensor(False))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotloop.agents.trials import RETURN_STEPS
+from hotloop.agents.fmq.trials import RETURN_STEPS
 from hotloop.contract import Run, Spec
 from hotloop.replay.chunks import ChunkReplay
 from hotloop.replay.samplers import Draw

@@ -63,8 +63,8 @@ def normal_score(difference: float, variance: float, degrees: float) -> float:
 def verdict(new: Record, old: Record, worst: float) -> Verdict:
     """Whether the arm `new` is better than `old`.
 
-    Rare failures hide in a few episodes, so it must still be ahead if its next one returns `worst`, or to win early, its
-    next two. A fall is measured against the spread of `old` alone, or a failure would excuse itself by adding to it.
+    Rare failures hide in a few episodes, so it must still be ahead if its next one returns `worst`. To win early,
+    that holds for two. A fall is measured against the spread of `old` alone, since a failure adds to its own.
     """
     if new.episodes < 1 or old.episodes < FEWEST_EPISODES:
         return Verdict.OPEN
