@@ -78,7 +78,7 @@ def test_trials_are_the_same_captured_eager_and_resumed(device, as_on_card, monk
 
 
 def test_imitation_and_its_practice_keep_the_rules_of_a_graph():
-    check_agent(small_imitation(critics=2, learning_starts=0), ENV, dataset=random_play())
+    check_agent(small_imitation(critics=2, learning_starts=0), ENV, steps=10, dataset=random_play())
 
 
 def test_an_offline_update_is_one_launch(cuda, build):

@@ -143,7 +143,7 @@ class FMQAgent(Agent):
         self.anneal(clock)
 
     def due(self, clock: Clock) -> Iterator[Work]:
-        if self.trials is not None:
+        if self.trials is not None and clock.steps > self.settings.learning_starts:
             yield self.judge
         for number in updates_due(clock, self.settings.learning_starts, self.settings.updates_per_step):
             if self.replay.cache_is_stale:
@@ -367,7 +367,8 @@ class FMQAgent(Agent):
     def _spreads(self) -> tuple[float, float, int]:
         """`_spread` over a few batches and all ranks, and the number of entries in the played part of a chunk."""
         draws = (self.replay.draw(self.settings.batch_size) for _ in range(4))
-        found = [torch.stack(self._spread(self._perceived(x, self.controller.encoder, False).obs)) for x in draws]
+        with eval_mode(self.controller):
+            found = [torch.stack(self._spread(self._perceived(x, self.controller.encoder, False).obs)) for x in draws]
         within, between = self.optimizer.ranks.all_reduce_mean(torch.stack(found).mean(0)).tolist()
         return within, between, self.controller.critics.played
 

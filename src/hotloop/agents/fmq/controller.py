@@ -121,7 +121,9 @@ class FMQController(Controller):
         played = {name.removeprefix("actor."): x for name, x in state.items() if name.startswith("actor.")}
         for part in ["challenger"] + ["offline_actor"] * (saved.offline_actor is None):
             state |= {f"{part}.{name}": x for name, x in played.items()}
-        is_new = _OF_TRIALS + ("critics.", "reward_scale") * (saved.critics is None)
+        is_new = ("arms", *_OF_TRIALS * (saved.challenger is None)) + ("critics.", "reward_scale") * (
+            saved.critics is None
+        )
         state |= {name: x for name, x in own.items() if name.startswith(is_new)}
         is_optional = ("critics.", "challenger.", "offline_actor.", *_OF_TRIALS)
         return {name: x for name, x in state.items() if name in own or not name.startswith(is_optional)}

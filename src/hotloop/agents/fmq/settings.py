@@ -200,6 +200,10 @@ class FMQ(Settings):
         filled = fill_defaults(self, self._by_input(spec) | others | {"execute": self.chunk, "share_encoder": True})
         return fill_defaults(filled, {"encoder_lr": filled.lr / 10}) if self.backbone and filled.lr else filled
 
+    @property
+    def only_at_start(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("trust_radius",) if self.trials else ()
+
     def frames_seen(self) -> int:
         return self.history
 
