@@ -171,6 +171,7 @@ class Agent(Module, ABC):
 
     controller: Controller
     off_policy: bool = False  # True lets updates run while a simulator steps, and so miss its newest transition
+    judges_episodes: bool = False  # True if it must have seen an episode's end before it acts in the next
     round_steps: int = 1  # batches of steps during which nothing is due or annealed, so that they can be one graph
     progress_figures: ClassVar[Mapping[str, str]] = {}  # metrics for the progress bar, each with its format
 

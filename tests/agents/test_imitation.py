@@ -139,6 +139,8 @@ def test_a_plan_is_what_acting_would_play(demos):
     assert np.array_equal(policy.act(OBS), plan[1])
     seen = seen_by_the_actor(policy)
     assert not np.array_equal(policy.plan([0.0, 1.0, 0.0]), plan) and seen[0][:3] != seen[0][3:]
+    policy.plan(OBS, earlier=[[0.0, 1.0, 0.0]])
+    assert seen[-1][:3] == seen[0][3:] and seen[-1][3:] == seen[0][:3]
     with pytest.raises(SettingError, match="has no plan"):
         trainer("Pendulum-v1", hl.PPO()).policy.plan(OBS)
 
@@ -237,3 +239,12 @@ def test_new_demonstrations_are_added_to_a_trained_policy():
     assert np.array_equal(*(run.policy.with_options().act([1]) for run in (old, new)))
     new.pretrain()
     assert new.policy.act_batch([[0], [1], [2]])[:, 0] == approx([-0.2, 0.2, -0.5], abs=0.08)
+    still = trainer(None, settings, dataset=shows[0]).policy
+    with pytest.warns(hl.HotloopWarning, match=r"entries \[0\] far more"):
+        trainer(None, settings, dataset=shows[1], start_from=still).pretrain(1)
+
+
+def test_what_is_left_as_the_preset_has_it_takes_the_saved_value(demos):
+    source = trainer(None, small(chunk=8, execute=2, history=1), dataset=demos).policy
+    s = trainer("Pendulum-v1", hl.FMQ.imitation(critics=2, trust_radius=0.01), start_from=source).agent.settings
+    assert (s.chunk, s.execute, s.history, s.hidden, s.critics, s.trials) == (8, 2, 1, (16,), 2, True)

@@ -109,6 +109,38 @@ def test_what_a_person_earns_is_no_credit_to_the_arm():
     assert scores.results.tolist() == [1]
 
 
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("flags", [True, False], ids=["ended", "stopped by hand"])
+def test_in_a_users_loop_a_harmful_challenger_is_charged_with_its_own_episodes(quick, background, flags):
+    source = pretrained(bandit(lambda a: 1 + a), 0.0, 0.1, network="residual", candidates=1).policy
+    settings = small_fmq(network="residual", hidden=(32,), learning_starts=0, candidates=1, trust_radius=2.0, lr=1e-2)
+    crashes, time = 0, 0.0
+    with hl.Learner(
+        UNIT, UNIT, settings, start_from=source, background=background, device="cpu", progress=False
+    ) as learner:
+        with pytest.warns(HotloopWarning, match="It is undone"):
+            for _ in range(12):
+                for number in range(6):
+                    action = learner.act([time])
+                    crashed = abs(action[0]) > 0.35
+                    learner.add([time], action, -99 if crashed else 1, [time + 1e-3], False, flags and number == 5)
+                    time += 1e-3
+                crashes, time = crashes + crashed, time + 1e-2
+                if learner.agent.trials.falls:
+                    break
+            learner.wait()
+        assert crashes <= 2 and learner.agent.trials.promotions == 0
+
+
+def test_an_actor_that_is_noisier_than_its_smooth_data_starts_cautiously():
+    env = bandit(lambda a: a)
+    run = trainer(env, small_fmq(learning_starts=0, lr=1e-6), dataset=hl.record(lambda obs: [0.3], env, 9))
+    run.pretrain(40)
+    assert run.policy.controller.way_of_acting() == BestOfN(1) and run.train(1)["trust_radius"] < 0.1
+    with pytest.warns(HotloopWarning, match="A chunk has 3 numbers"):
+        trainer(None, small_fmq(hidden=(2,), chunk=3), dataset=hl.record(lambda obs: [0.3], env, 1)).pretrain(1)
+
+
 def test_a_step_is_shorter_where_the_gradient_is_small_and_ignores_what_lies_past_a_bound():
     gradient, action = torch.tensor([[3.0, 4.0], [0.0, 1.0], [9.0, -3.0]]), torch.tensor([[0, 0], [0, 0], [1.0, 1.0]])
     expected = [[0.3, 0.4], [0, 0.5 / 3], [0, -0.5]]

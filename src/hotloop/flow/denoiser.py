@@ -28,6 +28,7 @@ ActorFactory: TypeAlias = Callable[[int, int, int], nn.Module]  # from the featu
 NOISE = 0.2
 SMALLEST_RANGE = 0.01  # of an action's coordinate, so that one which the data never moves is not magnified without end
 FROM_THE_START, TO_THE_END = 0.8, 0.9  # the shares of the jumps that begin at 0 and that end at 1: acting takes those
+FARTHEST = 5.0  # in those units, that later data may lie
 TEACHER_STEPS = 4
 _TINY = 1e-6
 
@@ -111,6 +112,11 @@ class Denoiser(Network):
         """The network works in units in which these actions [size] are -1 and 1."""
         self.center.copy_((low + high) / 2)
         self.half_range.copy_(((high - low) / 2).clamp(min=SMALLEST_RANGE))
+
+    def beyond_range(self, low: Tensor, high: Tensor) -> list[int]:
+        """The entries in which these actions lie too far outside the network's units. This reads the device."""
+        reach = torch.maximum(high - self.center.cpu(), self.center.cpu() - low) / self.half_range.cpu()
+        return (reach > FARTHEST).nonzero()[:, 0].tolist()
 
     def forward(self, obs: Tensor, x: Tensor, r: Time, t: Time) -> Tensor:
         """With two numbers that are equal, this is the velocity field. Times that are tensors ask for jumps."""

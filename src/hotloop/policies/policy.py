@@ -1,7 +1,7 @@
 """A trained controller that speaks the environment's units."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -125,15 +125,20 @@ class Policy:
         action = self._checked_action(batch, self._mask(legal, rows), begins)
         return action if isinstance(tree_leaves(obs)[0], Tensor) else tree_map(lambda x: x.cpu().numpy(), action)
 
-    def plan(self, obs: Any) -> Any:
+    def plan(self, obs: Any, earlier: Sequence[Any] = ()) -> Any:
         """The whole chunk of actions from one observation, [steps, ...], each as `env.step` takes it.
 
-        The observation joins the policy's history, so call it for every step, or `act` for those between plans.
         Whatever was left of an earlier plan is dropped, and `act` goes on with the second action of this one.
+
+        Args:
+            obs: The present observation.
+            earlier: For a policy with a `history`, those of the steps just before it that it has not seen, oldest first.
         """
-        batch = self._checked(self._actor_spaces, obs, batched=False)
+        *missed, batch = (self._checked(self._actor_spaces, x, batched=False) for x in (*earlier, obs))
         with torch.no_grad():
             self.controller.whole_plan(self.controller.initial_carry(1))  # refuses a policy that has none
+            for each in missed:
+                self.decide(each)
             while self._carry is not None and not self.controller.needs_plan(*self._memory(1, None)).all():
                 self._carry = self.controller.follow_plan(self._carry).carry
         self._checked_action(batch, None)

@@ -102,6 +102,10 @@ class Explorer:
         self._proposal = self._decide(obs, legal, self._begins_episode(obs))
         return tree_map(lambda x: copy.copy(x[0]), self._proposal.action)
 
+    def is_a_break(self, obs: Tree) -> bool:
+        """Whether a step from `obs` cuts a running episode short."""
+        return self._latest_obs is not None and not are_equal(obs, self._latest_obs)
+
     def commit(self, step: Transition, takeover: bool | None) -> tuple[Tree, bool]:
         """Gives the carry after a step, and whether its action was someone else's."""
         proposal = self._proposal if self._proposal and are_equal(self._proposal.obs, step.obs) else None

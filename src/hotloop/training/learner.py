@@ -178,11 +178,14 @@ class Learner:
         with self._ahead_of_learning():
             step = self._checker.transition(obs, action, reward, next_obs, terminated, truncated, next_legal)
             takeover = None if takeover is None else checked_flag(takeover, "takeover")
+            closes_episode = self.agent.judges_episodes and (step.ends or self._explorer.is_a_break(step.obs))
             carry, takeover = self._explorer.commit(step, takeover)
         if self._background is None:
             self._learn_now(step, carry, takeover)
         else:
             self._learn_later(self._background, step, carry, takeover)
+            if closes_episode:
+                self.wait()
 
     def pretrain(self, updates: int | None = None) -> dict[str, float]:
         """Run `updates` updates on the dataset, or up to `pretrain_updates`, before the first step. Returns a row."""
@@ -329,7 +332,7 @@ def _require_suitable(trainer: FedTrainer) -> None:
         raise SettingError(
             f"This {name} only imitates, and would learn nothing from your steps. Pretrain it with hl.Trainer and "
             "play trainer.policy. To improve on that, give it as start_from= to a learner whose algorithm learns from "
-            "rewards, such as hl.FMQ(critics=2)."
+            "rewards: the same settings and critics=2, such as hl.FMQ.imitation(critics=2)."
         )
     if not trainer.agent.off_policy:
         raise SettingError(

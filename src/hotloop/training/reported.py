@@ -125,5 +125,6 @@ def _require_within(box: Box, values: np.ndarray, name: str) -> None:
         at = np.unravel_index(outside.argmax(), outside.shape)
         raise SpaceError(
             f"The {name} holds {values[at]:g} at index {list(map(int, at))}, outside its bounds of {box.low[at]:g} to "
-            f"{box.high[at]:g}. Pass the action as it was executed, after any clipping, or widen action_space."
+            f"{box.high[at]:g}. Pass the action as it was executed, after any clipping, or widen action_space. "
+            "A policy from start_from keeps the bounds that it was trained with, so train it with the robot's own."
         )

@@ -90,7 +90,21 @@ class SavedWeights:
 def _is_left_out(algorithm: Any, name: str) -> bool:
     """Widths that the user has typed are another object than the default, even if they are equal."""
     value, default = getattr(algorithm, name), getattr(type(algorithm), name, None)
+    if name not in declared(algorithm, "optional_parts") and (preset := _preset_of(algorithm)) is not None:
+        default = getattr(preset, name)
     return value is default if isinstance(value, tuple | list) else value == default
+
+
+def _preset_of(algorithm: Any) -> Any:
+    """The preset that `algorithm` comes from, which is known by its words, such as a recipe's name."""
+    for name in declared(algorithm, "presets"):
+        preset = getattr(type(algorithm), name)()
+        words = {
+            k: x for k, x in vars(preset).items() if isinstance(x, str) and getattr(type(preset), k) not in (None, x)
+        }
+        if words and all(getattr(algorithm, key) == word for key, word in words.items()):
+            return preset
+    return None
 
 
 def _copies_of_controller(agent: Agent) -> list[tuple[nn.Module, nn.Module]]:

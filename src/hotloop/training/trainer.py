@@ -198,7 +198,7 @@ class Trainer:
         if not self.engine.updater.abilities.learns_online:
             raise SettingError(
                 f"Without rewards or critics, {self._name} only imitates. Call pretrain() instead. "
-                "A flow policy goes on to practice if it is given critics=2."
+                "For practice, build a flow policy's trainer with critics=2, and give a trained one as start_from=."
             )
         if self._closed:
             raise EnvError("This trainer is closed. Save it, and go on with Trainer.load.")

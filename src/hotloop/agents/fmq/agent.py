@@ -1,5 +1,6 @@
 """How FMQ learns: it imitates a dataset in one network pass, and then follows the critics' gradient."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -15,6 +16,7 @@ from hotloop.contract import (
     Agent,
     Clock,
     Metrics,
+    Offline,
     Run,
     Spec,
     Step,
@@ -65,6 +67,7 @@ class FMQAgent(Agent):
     encoder: Any
     progress: Tensor
     averaging: Tensor
+    roughness: Tensor
     off_policy = True
     progress_figures: ClassVar = {"diagonal_loss": "flow loss {:.3f}", "validation_loss": "validation {:.3g}"}
 
@@ -94,6 +97,9 @@ class FMQAgent(Agent):
             # The anchor is the policy that online updates stay near.
             self.target, self.anchor = frozen_copy(self.controller.critics), frozen_copy(self.controller.actor)
         self.trials: Any = Trials(run.num_envs, run.device) if s.critics and s.trials and run.num_envs else None
+        if self.controller.challenger is not None:
+            self.register_buffer("roughness", _roughness(run.dataset).to(run.device))
+        self.judges_episodes = self.trials is not None
         if self.trials is not None:
             self.former_actor, self.replay.return_steps = frozen_copy(self.controller.actor), self.trials.return_steps
         if run.dataset is not None:
@@ -318,6 +324,8 @@ class FMQAgent(Agent):
                 f"The critics have had no window to learn from: every episode ends before "
                 f"{'chunk' if s.execute == s.chunk else 'execute'}={s.execute} steps. Lower chunk.",
             )
+        if "diagonal_loss" in metrics:
+            self._warn_of_what_the_actor_cannot_fit()
         if "q_mean" in metrics:
             figures["q_mean"] = metrics["q_mean"] / float(self.controller.reward_scale)
         if self.trials is not None and self.controller.online:
@@ -373,19 +381,24 @@ class FMQAgent(Agent):
         return within, between, self.controller.critics.played
 
     def _spread(self, obs: Tree) -> tuple[Tensor, Tensor]:
-        """The deviation of the policy's actions: within a typical state, and over all of them."""
+        """The deviation of the policy's actions: within a typical state, and over all of them.
+
+        An actor that fits badly is noisier than its data, so the first is at most the data's `roughness`.
+        """
         actor = self.controller.actor
         features = actor.encoder(obs).repeat_interleave(SPREAD_DRAWS, 0)
         actions = actor.flow.sample(features, generator=self.rng.generator)[:, : self.controller.critics.played]
         within = actions.unflatten(0, (-1, SPREAD_DRAWS)).var(1).mean(1).sqrt()
-        return within.sort().values[len(within) // 2], actions.var(0).mean().sqrt()
+        return within.sort().values[len(within) // 2].minimum(self.roughness), actions.var(0).mean().sqrt()
 
     def _choose_networks_that_learn(self, run: Run) -> None:
         s, controller = self.settings, self.controller
+        self._action_range: tuple[Tensor, ...] = ()
         if run.dataset is not None:
             extremes = run.ranks.gather([x.tolist() for x in run.dataset.action.aminmax(dim=0)])
+            self._action_range = tuple(torch.tensor(extremes).flatten(0, 1).aminmax(dim=0))
             for flow in (module for module in controller.modules() if isinstance(module, Denoiser)):
-                flow.set_range(*torch.tensor(extremes).flatten(0, 1).aminmax(dim=0))
+                flow.set_range(*self._action_range)
         actor, encoder = controller.challenger or controller.actor, controller.encoder
         if s.ema and controller.challenger is None:
             self.learning_actor = actor = learning_copy(controller.actor)
@@ -419,10 +432,36 @@ class FMQAgent(Agent):
             size = (self.rewards.variance + self.rewards.mean.square()).sqrt()
             self.controller.reward_scale.copy_(torch.where(size > 0, 1 / size, 1))
 
+    def _warn_of_what_the_actor_cannot_fit(self) -> None:
+        flow, hidden = self.actor.flow, self.settings.hidden
+        if isinstance(flow, Denoiser) and (beyond := flow.beyond_range(*self._action_range)):
+            self._warn_once(
+                "range",
+                f"These demonstrations move the action's entries {beyond} far more than those that the weights began "
+                "with, so they will be learned badly. Train a new policy on all the demonstrations, without start_from.",
+            )
+        if (
+            not isinstance(flow, Denoiser)
+            and self.settings.actor_head is None
+            and flow.action_dim > min(hidden or [math.inf])
+        ):
+            self._warn_once(
+                "width",
+                f"A chunk has {flow.action_dim} numbers, and a layer of {min(hidden)} cannot take that much noise out "
+                "of it, so the actions will stay noisy. Use network='residual', wider layers, or a shorter chunk.",
+            )
+
     def _warn_once(self, subject: str, message: str) -> None:
         if subject not in self._warned_of:
             self._warned_of.add(subject)
             warn(message)
+
+
+def _roughness(dataset: Offline | None) -> Tensor:
+    """The deviation that independent noise would need, to change the data's actions as much from step to step."""
+    if dataset is None or not (follows := dataset.live[1:] & dataset.live[:-1]).any():
+        return torch.tensor(1.0)
+    return (dataset.action.diff(dim=0)[follows].square().mean() / 2).sqrt()
 
 
 def _learns(network: nn.Module | None) -> bool:

@@ -95,7 +95,7 @@ class FMQ(Settings):
     keep_early_terminations: bool = True
     """Let the critics learn from windows that terminate before their last step."""
     trials: bool | None = None
-    """Keep an online step only on the evidence of episodes. On after data, unless a radius or anchor_tau is set."""
+    """Keep online steps only on episodes' evidence. On after data, unless anchor_tau or an MLP's radius is set."""
     trust_radius: NonNegative | None = None
     """How far an online target lies from the anchor: 3, or 0.3 if that moves. Trials measure a first, and adapt it."""
     radius_caution: NonNegative = 0.3
@@ -149,7 +149,7 @@ class FMQ(Settings):
     presets: ClassVar = ("imitation", "published")
     optional_parts: ClassVar = ("critics", "trials")
     inputs_of_weights: ClassVar = ("image_size", "crop")
-    units_of_weights: ClassVar = ("execute",)
+    units_of_weights: ClassVar = ("execute", "encoder_lr")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -208,7 +208,8 @@ class FMQ(Settings):
         return self.history
 
     def for_trained_weights(self) -> "FMQ":
-        return fill_defaults(self, {"trials": self.trust_radius is None and not self.anchor_tau})
+        is_the_papers = self.trust_radius is not None and self.network == "mlp" and self.actor is None
+        return fill_defaults(self, {"trials": not is_the_papers and not self.anchor_tau})
 
     def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
         trials = bool((self.for_trained_weights() if has_dataset else self).trials)

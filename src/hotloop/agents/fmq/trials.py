@@ -96,6 +96,7 @@ class Trials(DeviceModule, SharedByRanks):
     lengths: Tensor
     counts: Tensor  # whether that episode counts for this round
     results: Tensor  # each environment's return in this round, or NaN until it has one
+    is_by_hand: Tensor  # whether the steps come from a user's own loop
     records: Tensor
     worst: Tensor  # the lowest return so far, or 0 if that is lower
     radius: Tensor
@@ -114,6 +115,7 @@ class Trials(DeviceModule, SharedByRanks):
             self.register_buffer(name, torch.full((num_envs,), value, device=device))
         for name in ("worst", "radius", "first_radius", "fitting", "verdicts", "promotions", "falls", "search_due"):
             self.register_buffer(name, torch.zeros((), device=device))
+        self.register_buffer("is_by_hand", torch.tensor(False, device=device), persistent=False)
         self.register_buffer("return_steps", torch.tensor(1, device=device))
         self.register_buffer("search_return", torch.full((), -math.inf, device=device))
         self.register_buffer("records", torch.zeros(4, len(Record()), dtype=torch.float64, device=device))
@@ -134,6 +136,7 @@ class Trials(DeviceModule, SharedByRanks):
     def observe(self, step: Step) -> None:
         reward = step.reward
         if step.extras is not None:  # from `hl.Learner`: what a person earns is no credit to the arm
+            self.is_by_hand.fill_(True)
             reward = torch.where(step.extras["takeover"], reward.clamp(max=0), reward)
         self.returns.add_(torch.where(step.valid, reward, 0))
         self.lengths.add_(step.valid)
@@ -145,6 +148,9 @@ class Trials(DeviceModule, SharedByRanks):
         self.counts.logical_or_(ended)
 
     def interrupt(self) -> None:
+        """A trainer cuts episodes for reasons of its own. A person cuts one for what it did, so that counts."""
+        is_result = self.is_by_hand & self.counts & (self.lengths > 0) & self.results.isnan()
+        self.results.copy_(torch.where(is_result, self.returns, self.results))
         self.returns.zero_()
         self.lengths.zero_()
         self.counts.fill_(True)
