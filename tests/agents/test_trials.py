@@ -113,7 +113,7 @@ def test_what_a_person_earns_is_no_credit_to_the_arm():
 @pytest.mark.parametrize("flags", [True, False], ids=["ended", "stopped by hand"])
 def test_in_a_users_loop_a_harmful_challenger_is_charged_with_its_own_episodes(quick, background, flags):
     source = pretrained(bandit(lambda a: 1 + a), 0.0, 0.1, network="residual", candidates=1).policy
-    settings = small_fmq(network="residual", hidden=(32,), learning_starts=0, candidates=1, trust_radius=2.0, lr=1e-2)
+    settings = small_fmq(network="residual", hidden=(32,), learning_starts=0, candidates=1, trust_radius=2.0, gamma=0.0)
     crashes, time = 0, 0.0
     with hl.Learner(
         UNIT, UNIT, settings, start_from=source, background=background, device="cpu", progress=False
@@ -123,7 +123,9 @@ def test_in_a_users_loop_a_harmful_challenger_is_charged_with_its_own_episodes(q
                 for number in range(6):
                     action = learner.act([time])
                     crashed = abs(action[0]) > 0.35
-                    learner.add([time], action, -99 if crashed else 1, [time + 1e-3], False, flags and number == 5)
+                    learner.add(
+                        [time], action, -99 if crashed else 1 + action[0], [time + 1e-3], False, flags and number == 5
+                    )
                     time += 1e-3
                 crashes, time = crashes + crashed, time + 1e-2
                 if learner.agent.trials.falls:

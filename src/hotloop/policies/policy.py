@@ -132,7 +132,7 @@ class Policy:
 
         Args:
             obs: The present observation.
-            earlier: For a policy with a `history`, those of the steps just before it that it has not seen, oldest first.
+            earlier: For a policy with a `history`, those of the steps just before that it has not seen, oldest first.
         """
         *missed, batch = (self._checked(self._actor_spaces, x, batched=False) for x in (*earlier, obs))
         with torch.no_grad():

@@ -438,7 +438,7 @@ class FMQAgent(Agent):
             self._warn_once(
                 "range",
                 f"These demonstrations move the action's entries {beyond} far more than those that the weights began "
-                "with, so they will be learned badly. Train a new policy on all the demonstrations, without start_from.",
+                "with, so they will be learned badly. Train a new policy on all of them, without start_from.",
             )
         if (
             not isinstance(flow, Denoiser)
