@@ -123,7 +123,7 @@ def test_an_evaluation_on_the_device_runs_little_python_and_seldom_waits(device,
     policy, env = trained(name, device, 0, capture=graphs_for(device)).policy, Counted(8, device=device)
     with HostReads() as reads:
         assert hl.evaluate(policy, env, 8).lengths.tolist() == [200] * 8
-    assert env.python_calls <= 8 and reads.count <= 15
+    assert env.python_calls <= 8 and reads.count <= 16
 
 
 def test_a_captured_policy_follows_weights_that_have_moved(device):

@@ -66,7 +66,8 @@ class Products(TorchDispatchMode):
 def test_only_the_networks_products_lose_precision(device, name, precision, products):
     with Products() as watcher:
         run = trained(name, device, 32, precision=precision, capture=False)
-    assert watcher.seen == {products} and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    on_the_host = {(torch.float32, False)} if name == "fmq" else set()  # where it measures its first radius
+    assert watcher.seen == {products} | on_the_host and torch.backends.cuda.matmul.fp32_precision != "tf32"
     assert not any(x.dtype == torch.bfloat16 for x in run.agent.state_dict().values())
     error = gradient_error(run, trained(name, device, 32, capture=False))
     assert error < 0.15 and (error > 1e-4 or precision == "tf32")  # TF32 changes nothing on a CPU

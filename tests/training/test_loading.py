@@ -101,7 +101,7 @@ def other_values(value, hint):
     if isinstance(value, int | float):
         return [value * 2 if isinstance(value, int) else value / 2, 1, 0.25]
     if isinstance(value, tuple):
-        return [(*value, value[0])]
+        return [(*value, value[0] if value else 4)]
     kinds = [plain_type(kind) for kind in alternatives(hint)]
     words = [word for kind in kinds for word in getattr(kind, "__args__", ()) if isinstance(word, str)]
     return [*words, *(x for kind, x in {bool: True, int: 2, float: 0.5}.items() if kind in kinds)]
@@ -251,7 +251,8 @@ def test_starting_from_saved_weights(name, tmp_path):
     before, weights = files_in(tmp_path / "run"), snapshot(source.agent.controller)
     for start in (source.policy, tmp_path / "run/best", tmp_path / "run"):
         run = trainer(env.removeprefix("hotloop/"), small(), num_envs=4, start_from=start, run_dir=tmp_path / "new")
-        assert_same(snapshot(run.agent.controller), weights)
+        started = snapshot(run.agent.controller)  # a flow policy adds a challenger
+        assert_same({key: started[key] for key in weights}, weights)
         for attribute, target in run.agent.named_children():
             original = {"target": "network" if name == "dqn" else "critics"}.get(
                 attribute, attribute.removeprefix("target_")

@@ -55,10 +55,10 @@ def _problems(s: Any, run: Run) -> Iterator[str]:
                 f"A capacity of {s.capacity:,} holds {held} step(s) of each of {run.num_envs:,} environment(s), which "
                 f"is too few for {lacks}. Raise capacity well above {needed * run.num_envs:,}, or leave it out."
             )
-    has_chunks = getattr(s, "execute", 1) > 1 and has_critics
-    if has_chunks and run.dataset and not run.dataset.terminal.any() and _longest_episode(run.dataset) < s.execute:
+    has_chunks = getattr(s, "played_steps", 1) > 1 and has_critics
+    if has_chunks and run.dataset and not run.dataset.terminal.any() and _longest_episode(run.dataset) < s.played_steps:
         yield (
-            f"{_window_setting(s)} is {s.execute}, but the dataset's longest episode has "
+            f"{_window_setting(s)} is {s.played_steps}, but the dataset's longest episode has "
             f"{_longest_episode(run.dataset)} step(s), so the critics learn nothing from it. "
             f"Lower {_window_setting(s)}."
         )
@@ -68,7 +68,7 @@ def _window_setting(s: Any) -> str:
     """The one that says how many steps a critic's window needs."""
     if not hasattr(s, "chunk"):
         return "n_step"
-    return "chunk" if s.execute == s.chunk else "execute"
+    return "chunk" if s.played_steps == s.chunk else "execute"
 
 
 def _longest_episode(dataset: Offline) -> int:

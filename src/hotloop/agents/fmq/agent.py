@@ -268,7 +268,7 @@ class FMQAgent(Agent):
 
     def validation_loss(self, store: Any, slots: Tensor, generator: torch.Generator) -> Tensor:
         """The mean squared error of the actions that the one-step policy would play, with their bounds at -1 and 1."""
-        played, actor = self.settings.execute, self.controller.actor
+        played, actor = self.settings.played_steps, self.controller.actor
         batch = self._perceived(self.replay.windows(store, slots, successors=False), self.controller.encoder, False)
         error = actor.flow.sample(actor.encoder(batch.obs), generator=generator) - batch.action
         each_step = error.unflatten(1, (self.settings.chunk, -1))[:, :played].square().mean(2)
@@ -318,11 +318,11 @@ class FMQAgent(Agent):
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
         s, figures = self.settings, {"lr": float(self.optimizer.lr)}
-        if metrics.get("critic_loss") == 0 and s.execute > 1:
+        if metrics.get("critic_loss") == 0 and s.played_steps > 1:
             self._warn_once(
                 "idle critics",
                 f"The critics have had no window to learn from: every episode ends before "
-                f"{'chunk' if s.execute == s.chunk else 'execute'}={s.execute} steps. Lower chunk.",
+                f"{'chunk' if s.played_steps == s.chunk else 'execute'}={s.played_steps} steps. Lower chunk.",
             )
         if "diagonal_loss" in metrics:
             self._warn_of_what_the_actor_cannot_fit()
@@ -345,7 +345,9 @@ class FMQAgent(Agent):
             lambda: critics(critics.encoder(batch.obs), batch.action),
             lambda: self.q_target(batch, candidates).detach(),
         )
-        counted = batch.weight > 0 if s.keep_early_terminations else (batch.weight > 0) & batch.valid[:, s.execute - 1]
+        counted = (
+            batch.weight > 0 if s.keep_early_terminations else (batch.weight > 0) & batch.valid[:, s.played_steps - 1]
+        )
         losses = checked_result(self.critic_loss(q, torch.where(counted, target, 0)), q.shape, "critic_loss")
         loss = torch.where(counted, losses, 0).mean()
         return loss, {"critic_loss": loss.detach(), "q_mean": q.detach().mean()}

@@ -57,12 +57,12 @@ class FMQController(Controller):
             space, own_encoder = stacked_space(self.framing.space, s.history), s.encoder
         size = bounded_action_size(spec.action_space, "A flow policy")
         self.actor = Actor(space, size, s, own_encoder)
-        self.critics: Any = Critics(space, s.execute * size, s, own_encoder) if s.critics else None
+        self.critics: Any = Critics(space, s.played_steps * size, s, own_encoder) if s.critics else None
         # Online updates train only the jump to the end, so guidance needs the actor as pretraining left it.
         self.offline_actor: Any = frozen_copy(self.actor) if s.critics else None
         self.challenger: Any = copy.deepcopy(self.actor) if s.critics and s.trials else None
         self.search: Search = BestOfN(s.candidates) if s.critics and not s.trials else ONE_STEP
-        self.plan_steps, self.exported_history, self.reward, self._guided = s.execute, s.history, None, False
+        self.plan_steps, self.exported_history, self.reward, self._guided = s.played_steps, s.history, None, False
         self._example, self._follows_trials = example_of(spec.observation_space), self.challenger is not None
         self.register_buffer("reward_scale", torch.tensor(float(s.reward_scale or 1)))
         self.register_buffer("pretrained", torch.tensor(False))

@@ -32,8 +32,8 @@ class FMQReplay(ChunkReplay):
         vars(self).update(_encode=encode, _features=features)  # `_row` reads them, before this is a module
         options = {"chunk": s.chunk, "gamma": s.gamma, "dataset_share": s.dataset_share, "history": s.history}
         super().__init__(s.capacity, spec, run, **options)
-        self.execute, self.has_critics, self._has_rewards = s.execute, bool(s.critics), spec.has_rewards
-        self._longest_return = max(s.execute, RETURN_STEPS)
+        self.execute, self.has_critics, self._has_rewards = s.played_steps, bool(s.critics), spec.has_rewards
+        self._longest_return = max(s.played_steps, RETURN_STEPS)
         self.return_steps: Tensor | None = None  # its owner's, which may change it in place
         self._cache: Tensor | None = None
         if encode is not None and self.dataset is not None and self._is_resident(self.dataset):

@@ -154,7 +154,7 @@ class FMQ(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         for is_wrong, problem in (
-            ((self.execute or 1) > self.chunk, f"execute={self.execute} is more than chunk={self.chunk}. Lower it."),
+            (self.played_steps > self.chunk, f"execute={self.execute} is more than chunk={self.chunk}. Lower it."),
             (self.network == "residual" and not self.hidden, "A residual network needs at least one hidden width."),
             (self.actor and self.actor_head, "actor and actor_head each replace the actor's network. Give only one."),
             (self.backbone and self.encoder, "backbone and encoder each replace the encoder. Give only one."),
@@ -197,8 +197,12 @@ class FMQ(Settings):
 
     def resolved(self, spec: Spec) -> Any:
         others = {"critics": 2 if spec.has_rewards else 0, "target_candidates": min(self.candidates, 4)}
-        filled = fill_defaults(self, self._by_input(spec) | others | {"execute": self.chunk, "share_encoder": True})
+        filled = fill_defaults(self, self._by_input(spec) | others | {"share_encoder": True})
         return fill_defaults(filled, {"encoder_lr": filled.lr / 10}) if self.backbone and filled.lr else filled
+
+    @property
+    def played_steps(self) -> int:
+        return self.execute or self.chunk
 
     @property
     def only_at_start(self) -> tuple[str, ...]:  # type: ignore[override]
