@@ -24,10 +24,10 @@ FEWEST_EPISODES, MOST_EPISODES = 2, 10  # of an arm, for a verdict
 CLEAR, LIKELY, FALL = 2.0, 1.0, -2.0  # standard normal scores: to win early, to win at all, and to have fallen
 FITTING_UPDATES = 150  # that the challenger gets after each change of its target, before it plays
 BROAD = 0.35  # a spread of actions within a state from which data count as exploring; uniform actions have 0.58
-STEP_PER_VARIANCE, LEAST_STEP = 5.0, 0.06
+STEP_PER_VARIANCE, LEAST_STEP = 5.0, 0.1
 RETURN_STEPS = 5  # of the critics' targets, unless the data are broad, and so far from what the policy will do
 FULL_RATE_RADIUS = 0.6  # a smaller step is fitted at a lower rate, or the optimiser's noise would outweigh it
-GROWTH, SHRINKING, LARGEST_RADIUS, SMALLEST_SHARE = 1.3, 3.0, 3.0, 0.25  # the last is of the first radius
+LARGEST_RADIUS, SMALLEST_SHARE = 3.0, 0.25  # the last is of the first radius
 
 
 class Record(NamedTuple):
@@ -50,7 +50,12 @@ class Verdict(Enum):
     OPEN = "more episodes are needed"
     BETTER = "better"
     NO_BETTER = "no better"
+    BEHIND = "probably worse"
     FALLEN = "clearly worse"
+
+
+# A step that made no clear difference was too small to show.
+RADIUS_FACTORS = {Verdict.BETTER: 1.0, Verdict.NO_BETTER: 1.5, Verdict.BEHIND: 0.85, Verdict.FALLEN: 1 / 3}
 
 
 def normal_score(difference: float, variance: float, degrees: float) -> float:
@@ -76,8 +81,9 @@ def verdict(new: Record, old: Record, worst: float) -> Verdict:
     is_safe = new.episodes >= FEWEST_EPISODES and new.joined([worst] * (1 if is_last else 2)).mean > old.mean
     if is_safe and score > (LIKELY if is_last else CLEAR):
         return Verdict.BETTER
-    is_behind = new.episodes >= FEWEST_EPISODES and score < -LIKELY
-    return Verdict.NO_BETTER if is_last or is_behind else Verdict.OPEN
+    if new.episodes >= FEWEST_EPISODES and score < -LIKELY:
+        return Verdict.BEHIND
+    return Verdict.NO_BETTER if is_last else Verdict.OPEN
 
 
 class Ruling(NamedTuple):
@@ -227,8 +233,7 @@ class Trials(DeviceModule, SharedByRanks):
             search_is_earned = self._search_survives(search_is_earned, challenger)
         if found is not Verdict.OPEN:
             self.verdicts.add_(1)
-            undecided = GROWTH if challenger.mean >= trusted.mean else 1 / GROWTH  # it may have been too small to show
-            self._new_trial({Verdict.BETTER: 1.0, Verdict.NO_BETTER: undecided, Verdict.FALLEN: 1 / SHRINKING}[found])
+            self._new_trial(RADIUS_FACTORS[found])
         return Ruling(found is Verdict.BETTER, False, search_is_earned, fall)
 
     def _search_survives(self, is_earned: bool, promoted: Record) -> bool:
@@ -246,7 +251,7 @@ class Trials(DeviceModule, SharedByRanks):
         fall = self._named_fall("The step that was kept last", self.record(TRUSTED), former)
         self._set_record(TRUSTED, former)
         self._set_record(FORMER, Record())
-        self._new_trial(1 / SHRINKING)
+        self._new_trial(RADIUS_FACTORS[Verdict.FALLEN])
         return Ruling(False, True, search_is_earned, fall)
 
     def _new_trial(self, factor: float) -> None:
