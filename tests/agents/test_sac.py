@@ -81,8 +81,9 @@ def test_half_of_each_batch_comes_from_the_dataset_and_has_no_priorities(small):
     batch, known = run.agent.replay.draw(16), dataset.transitions().obs
     is_known = (batch.obs[:, None] == known).all(2).any(1)
     assert is_known.tolist() == (batch.indices == -1).tolist() == [False] * 8 + [True] * 8
-    with pytest.raises(SettingError, match="does not pretrain"):
-        trainer(env, small(), dataset=dataset).pretrain(1)
+    if small is small_sac:
+        with pytest.raises(SettingError, match="does not pretrain"):
+            trainer(env, small(), dataset=dataset).pretrain(1)
 
 
 @both_recipes

@@ -93,7 +93,7 @@ def test_a_misspelt_flag_is_answered_with_the_right_one(capsys):
 
 
 def test_imitation_needs_no_environment_and_can_be_given_one_later(cli, demos):
-    assert cli(f"train fmq --dataset {demos} --pretrain-updates 3 --hidden 8 --trials False --run-dir run").out == ""
+    assert cli(f"train fmq --dataset {demos} --pretrain-updates 3 --hidden 8 --no-trials --run-dir run").out == ""
     printed = cli("train fmq Pendulum-v1 --resume --run-dir run --steps 2 --episodes 1").out
     assert [line.split(":")[0] for line in printed.splitlines()] == ["best-of-32", "one-step"]
     log = hl.load_metrics("run")

@@ -418,7 +418,7 @@ def test_a_step_that_breaks_off_while_it_is_stored_ends_its_episode(monkeypatch)
 def test_an_imitating_policy_is_refused_until_it_is_given_critics():
     imitator = trainer(None, small_fmq(critics=0), dataset=random_play())
     imitator.pretrain(2)
-    with pytest.raises(SettingError, match=r"hl.FMQ\(critics=2\)"):
+    with pytest.raises(SettingError, match="the same settings and critics=2"):
         learner(pendulum(), small_fmq(), start_from=imitator.policy)
     run = learner(pendulum(), small_fmq(critics=2), start_from=imitator.policy)
     assert Loop(pendulum()).run(run, 25).updates == 5
