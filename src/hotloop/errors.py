@@ -85,3 +85,12 @@ class HotloopWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, HotloopWarning, stacklevel=3)
+
+
+class Warnings(set[object]):
+    """The subjects that its owner has warned of."""
+
+    def once(self, subject: object, message: str) -> None:
+        if subject not in self:
+            self.add(subject)
+            warn(message)

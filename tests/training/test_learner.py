@@ -274,6 +274,19 @@ def test_a_bad_step_is_named_and_changes_nothing(change, error, message):
     assert own_step(run, 30, 40) == 12 and not run.agent.interruptions
 
 
+def test_a_person_may_move_beyond_the_bounds_that_a_policy_inferred(tmp_path):
+    episode = {"observations": np.zeros((5, 3), np.float32), "actions": np.float32([[-0.5], [0.5], [0], [0]])}
+    source = hl.Trainer(None, small_fmq(critics=0), dataset=hl.OfflineDataset.from_episodes([episode]), progress=False)
+    run = learner(pendulum(), small_fmq(critics=2), start_from=source.policy)
+    with pytest.raises(SpaceError, match="outside its bounds of -2 to 2"):
+        run.add([1, 0, 0], [2.5], 0, [1, 0, 0], False, False)
+    run.save(tmp_path)
+    for each in (run, hl.Learner.load(tmp_path)):
+        with pytest.warns(hl.HotloopWarning, match="-0.5 to 0.5, which were inferred"):
+            each.add([1, 0, 0], [1.5], 0, [1, 0, 0], False, False)
+        assert each.agent.replay.online.fields.tensors["action"].max() == 1
+
+
 def test_masks_are_required_and_checked_but_not_at_an_episodes_end():
     run = learner(Anything(masked=True), small_dqn())
     for legal, message in [(None, "4 flags"), ([1, 0], "4 flags"), ([0, 0, 0, 0], "no legal action")]:

@@ -234,7 +234,8 @@ class Learner:
         with ExitStack() as on_failure:
             on_failure.callback(trainer.close)
             _require_suitable(trainer)
-            self._trainer, self._checker, self._steps = trainer, StepChecker(trainer.engine.task), trainer.steps
+            self._trainer, self._steps = trainer, trainer.steps
+            self._checker = StepChecker(trainer.engine.task, trainer.env.action_space)
             self.agent, self.algorithm, self.device = trainer.agent, trainer.algorithm, trainer.device
             self._max_backlog = max_backlog
             trainer.prepare({"background": background, "max_backlog": max_backlog})

@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
 from hotloop.envs.base import rows_without_legal_action
-from hotloop.errors import FieldError, NonFiniteError, SpaceError
+from hotloop.errors import FieldError, NonFiniteError, SpaceError, Warnings
 from hotloop.io.descriptions import Task
 from hotloop.spaces.actions import ROUNDING, UNBOUNDED
 from hotloop.spaces.structure import Leaf, category_counts, flat_mask, space_tree
@@ -34,8 +35,12 @@ class Transition(NamedTuple):
 
 
 class StepChecker:
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    """`action_space` is the user's. The task's is narrower if its bounds were inferred from demonstrations."""
+
+    def __init__(self, task: Task, action_space: gym.Space) -> None:
+        self._task, self._warnings = task, Warnings()
+        is_known = not task.infers_bounds or action_space != task.action_space  # a resumed run has only the task's
+        self._limits = space_tree(action_space) if is_known else None
         self._observations, self._actions = space_tree(task.observation_space), space_tree(task.action_space)
 
     def transition(
@@ -72,9 +77,16 @@ class StepChecker:
 
     def _action(self, action: Any) -> Tree:
         action = own_copy(self._actions, action, "action")
-        for (name, leaf), values in zip(tree_items(self._actions, "action"), tree_leaves(action), strict=True):
-            if isinstance(leaf, Box):
-                _require_within(leaf, values[0], name)
+        if self._limits is not None and (problem := _outside(self._limits, action)):
+            raise SpaceError(
+                f"{problem}. Pass the action as it was executed, after clipping, or widen action_space."
+            )
+        if self._task.infers_bounds and (problem := _outside(self._actions, action)):
+            self._warnings.once(
+                "inferred bounds",
+                f"{problem}, which were inferred from the policy's demonstrations. Such actions are stored as the "
+                "nearest that the policy could take. If that is often far off, train it with the robot's own bounds.",
+            )
         return action
 
 
@@ -119,12 +131,17 @@ def _are_close(leaf: Leaf, first: np.ndarray, second: np.ndarray) -> bool:
     return bool((abs(first - second) <= SAME_ACTION * _range(leaf) + _FLOAT32.eps * abs(first)).all())
 
 
-def _require_within(box: Box, values: np.ndarray, name: str) -> None:
-    slack = ROUNDING * _range(box) + _FLOAT32.eps * abs(values)
-    if (outside := (values + slack < box.low) | (values - slack > box.high)).any():
-        at = np.unravel_index(outside.argmax(), outside.shape)
-        raise SpaceError(
-            f"The {name} holds {values[at]:g} at index {list(map(int, at))}, outside its bounds of {box.low[at]:g} to "
-            f"{box.high[at]:g}. Pass the action as it was executed, after any clipping, or widen action_space. "
-            "A policy from start_from keeps the bounds that it was trained with, so train it with the robot's own."
-        )
+def _outside(spaces: Tree, action: Tree) -> str | None:
+    """Names the first value that passes a bound by more than rounding."""
+    in_order = tree_leaves(tree_map(lambda _, x: x[0], spaces, action))
+    for (name, box), values in zip(tree_items(spaces, "action"), in_order, strict=True):
+        if not isinstance(box, Box):
+            continue
+        slack = ROUNDING * _range(box) + _FLOAT32.eps * abs(values)
+        if (outside := (values + slack < box.low) | (values - slack > box.high)).any():
+            at = np.unravel_index(outside.argmax(), outside.shape)
+            return (
+                f"The {name} holds {values[at]:g} at index {list(map(int, at))}, outside its bounds of "
+                f"{box.low[at]:g} to {box.high[at]:g}"
+            )
+    return None
