@@ -198,7 +198,7 @@ def test_an_actor_of_ones_own(demos, tmp_path):
         ({"execute": 5}, "more than chunk=4"),
         ({"hidden": ()}, "at least one hidden"),
         ({"actor": Conv, "actor_head": nn.Linear}, "Give only one"),
-        ({"share_encoder": False}, "share_encoder=True"),
+        ({"share_encoder": False, "resnet": (8,)}, "share_encoder=True"),
         ({"ema": 1.0}, "ema must be"),
     ],
 )

@@ -13,6 +13,7 @@ from scipy import stats
 from toys import Anything, assert_same, small_fmq, snapshot, trainer
 
 import hotloop as hl
+from hotloop.agents import FMQAgent
 from hotloop.agents.fmq import trials
 from hotloop.agents.fmq.trials import CHALLENGER, SEARCH, TRUSTED, Record, Trials, Verdict, normal_score, verdict
 from hotloop.contract import Step
@@ -59,6 +60,24 @@ GOOD = record(500, 520, 540, 510, 530, 520)
 )
 def test_verdicts(new, old, worst, expected):
     assert verdict(new, old, worst) is expected
+
+
+def test_a_search_has_to_win_clearly():
+    new, old = record(*[560, 640] * 5), record(*[500, 540] * 5)  # one failure leaves it ahead, and two do not
+    assert verdict(new, old, 0) is Verdict.BETTER
+    assert verdict(new, old, 0, only_clear_wins=True) is Verdict.NO_BETTER
+    scores = Trials(1, torch.device("cpu"))
+    scores.records[[SEARCH, TRUSTED]] = torch.tensor([new, old], dtype=torch.float64)
+    scores.results.fill_(520)
+    assert not scores.close_round([TRUSTED], search_is_earned=True).search_is_earned
+
+
+def test_steps_that_change_nothing_grow_until_they_would_show():
+    rng, growth = np.random.default_rng(0), []
+    for _ in range(400):
+        found = played_out(rng, lambda rng: rng.normal(150, 70), lambda rng: rng.normal(150, 70))
+        growth.append(math.log(trials.RADIUS_FACTORS[found]))
+    assert np.mean(growth) > 0
 
 
 def played_out(rng, new, old):
@@ -214,9 +233,39 @@ def test_offline_only_broad_data_are_searched(spread, search, tmp_path):
     assert (run.train(1)["trust_radius"] > 0.3) == (spread == 1)
 
 
+def test_pretraining_is_the_same_with_and_without_trials():
+    with_trials, without = (pretrained(bandit(lambda a: a), 0.0, 1.0, trials=x).agent.controller for x in (True, False))
+    assert_same(with_trials.actor.state_dict(), without.actor.state_dict())
+    assert_same(with_trials.critics.state_dict(), without.critics.state_dict())
+
+
+def with_own_agent(**methods):
+    kind = type("Mine", (FMQAgent,), methods)
+    settings = type("MyFMQ", (hl.FMQ,), {"build": lambda self, spec, run: kind(self, spec, run)})
+    algorithm = settings(hidden=(8,), batch_size=8, capacity=99, encoder=lambda space: torch.nn.Linear(1, 4))
+    env = bandit(lambda a: a)
+    run = trainer(env, algorithm, dataset=hl.record(lambda obs: [0.0], env, 4))
+    run.pretrain(3)
+    return run
+
+
+def test_a_subclass_can_replace_the_target():
+    run = with_own_agent(q_target=lambda self, batch: torch.full_like(batch.reward, 100))
+    assert run.train(4)["critic_loss"] > 1000
+
+
+def test_your_own_optimiser_leaves_the_encoder_alone_or_is_told_that_it_does_not():
+    run = with_own_agent(make_optimizer=lambda self: hl.Adam(self.parameter_groups(), 0.1, weight_decay=0.1))
+    before = snapshot(run.agent.controller.encoder)
+    run.train(4)
+    assert_same(run.agent.controller.encoder.state_dict(), before)
+    with pytest.warns(HotloopWarning, match=r"give it self.parameter_groups\(\)"):
+        with_own_agent(make_optimizer=lambda self: hl.Adam(self.parameters())).train(4)
+
+
 def test_a_search_that_does_worse_in_practice_is_dropped(quick):
     mood = {"pay": lambda a: a}
-    run = pretrained(bandit(lambda a: mood["pay"](a)), 0.0, 1.0, network="residual", candidates=16, lr_decay=False)
+    run = pretrained(bandit(lambda a: mood["pay"](a)), 0.0, 1.0, network="residual", candidates=16)
     run.agent.optimizer.first_lr, mood["pay"] = 0.0, lambda a: -a  # the critics stay wrong
     assert run.policy.controller.way_of_acting() == BestOfN(16)
     with warnings.catch_warnings(action="ignore"):
@@ -255,6 +304,6 @@ def test_a_moving_anchor_and_an_endless_episode_are_named(monkeypatch):
     env = bandit(lambda a: a)
     with pytest.raises(SettingError, match="only on evidence"):
         trainer(env, small_fmq(trials=True, anchor_tau=0.1))
-    monkeypatch.setattr("hotloop.agents.fmq.agent.LONGEST_EPISODE", 25)
+    monkeypatch.setattr("hotloop.agents.fmq.advice.LONGEST_EPISODE", 25)
     with pytest.warns(HotloopWarning, match="time limit, or use trials=False"):
         trainer(partial(env, length=99), small_fmq(trials=True)).train(30)

@@ -195,3 +195,17 @@ def test_timms_resnet_gets_the_images_that_its_own_transform_would_give(demos):
     torch.testing.assert_close(backbone(images), backbone.module(normalize(images / 255)))
     run = trainer(None, small(backbone=make, encoder_lr=0), dataset=demos)
     assert run.pretrain(2)["diagonal_loss"] > 0 and run.agent.controller.encoder.features == 2 * 512 + 2 + 3
+
+
+def test_freezing_an_encoder_that_was_never_trained_is_named(demos):
+    with pytest.warns(hl.HotloopWarning, match="stays random"):
+        trainer(None, small(encoder_lr=0), dataset=demos).pretrain(1)
+    source = trainer(None, small(), dataset=demos)
+    source.pretrain(1)
+    later = trainer(None, small(encoder_lr=0), dataset=demos, start_from=source.policy)
+    later.pretrain(1)
+    assert_same(later.agent.encoder.state_dict(), source.policy.controller.encoder.state_dict())
+
+
+def test_the_preset_gives_up_its_resnet_for_encoders_that_are_not_shared():
+    assert hl.FMQ.imitation(share_encoder=False).resnet == ()

@@ -48,7 +48,7 @@ def _problems(s: Any, run: Run) -> Iterator[str]:
     if getattr(s, "rollout_steps", 0) * run.num_envs * run.ranks.count == 1:
         yield "A rollout of one transition has no advantage to learn from. Raise rollout_steps or num_envs."
     if hasattr(s, "capacity") and run.num_envs and has_critics:
-        held, window = -(-s.capacity // run.num_envs), _window_setting(s)
+        held, window = -(-s.capacity // run.num_envs), window_setting(s)
         if held < (needed := max(2, steps := getattr(s, window, 1))):
             lacks = f"a window of {window}={steps}" if steps > 1 else "a step beside an episode's last observation"
             yield (
@@ -58,13 +58,13 @@ def _problems(s: Any, run: Run) -> Iterator[str]:
     has_chunks = getattr(s, "played_steps", 1) > 1 and has_critics
     if has_chunks and run.dataset and not run.dataset.terminal.any() and _longest_episode(run.dataset) < s.played_steps:
         yield (
-            f"{_window_setting(s)} is {s.played_steps}, but the dataset's longest episode has "
+            f"{window_setting(s)} is {s.played_steps}, but the dataset's longest episode has "
             f"{_longest_episode(run.dataset)} step(s), so the critics learn nothing from it. "
-            f"Lower {_window_setting(s)}."
+            f"Lower {window_setting(s)}."
         )
 
 
-def _window_setting(s: Any) -> str:
+def window_setting(s: Any) -> str:
     """The one that says how many steps a critic's window needs."""
     if not hasattr(s, "chunk"):
         return "n_step"

@@ -14,7 +14,7 @@ from typing import Any
 
 import tomli_w
 
-from hotloop.errors import CheckpointError, warn
+from hotloop.errors import CheckpointError, Warnings
 from hotloop.io.archive import Archive
 from hotloop.io.disk import FULL, cause_and_remedy, numbered, replace_text
 from hotloop.io.events import EVENT_FILE_PREFIX, EventFile
@@ -48,7 +48,7 @@ class RunFolder:
         self._events: EventFile | None = None
         self._config: dict[str, Any] = {}
         self._is_open = self._is_described = self._is_behind = self._taken_over = False
-        self._warned_of: set[object] = set()
+        self._warnings = Warnings()
 
     def open(self, config: dict[str, Any], position: int) -> None:
         """Claim the folder, and make it hold this run's rows alone, which have come as far as `position`."""
@@ -145,13 +145,13 @@ class RunFolder:
             self._require_ours()
         self._is_described = False
         if self._lock.is_a_lease:
-            self._warn_once(
+            self._warnings.once(
                 "no lock",
                 f"The file system of {self.path} does not support flock, so a file that this run keeps fresh holds "
                 "other runs off. That fails while the run is suspended: give each job its own run_dir.",
             )
         if was_deleted:
-            self._warn_once(
+            self._warnings.once(
                 "deleted",
                 f"{self.path} was deleted or moved during the run, so it is made again, without the earlier rows and "
                 "saves. Leave a run's folder where it is until the run ends.",
@@ -184,14 +184,9 @@ class RunFolder:
         except OSError as error:
             self._is_behind = True
             message = f"{self._cannot_write(error)} Training goes on, and its log is written once that is possible."
-            self._warn_once(error.errno, message)
+            self._warnings.once(error.errno, message)
         except CheckpointError as error:
-            self._warn_once("taken over", f"{error} Training goes on, with no log and no checkpoints.")
-
-    def _warn_once(self, cause: object, message: str) -> None:
-        if cause not in self._warned_of:
-            self._warned_of.add(cause)
-            warn(message)
+            self._warnings.once("taken over", f"{error} Training goes on, with no log and no checkpoints.")
 
 
 def new_folder_beside(folder: Path) -> Path:

@@ -28,6 +28,7 @@ class Group(NamedTuple):
     square: Tensor
     rate_ratio: float  # to the optimiser's `lr`
     weight_decay: float
+    members: frozenset[Tensor]  # its parameters
 
 
 class Optimizer(DeviceModule, SharedByRanks):
@@ -80,7 +81,7 @@ class Optimizer(DeviceModule, SharedByRanks):
         sizes = [sum(parameter.numel() for parameter in group["params"]) for group in groups]
         parts = zip(*(x.split(sizes) for x in (self._weights, self._gradient, self.mean, self.square)), strict=True)
         self.groups = [
-            Group(*part, group["lr"] / lr if lr else 1.0, group["weight_decay"])  # type: ignore[call-arg]
+            Group._make((*part, group["lr"] / lr if lr else 1.0, group["weight_decay"], frozenset(group["params"])))
             for part, group in zip(parts, groups, strict=True)
         ]
         self._names: list[str] = []

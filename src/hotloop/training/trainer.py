@@ -14,7 +14,7 @@ from hotloop.data import OfflineDataset
 from hotloop.data.fit import has_bounds
 from hotloop.envs import EnvLike
 from hotloop.envs.make import can_rebuild
-from hotloop.errors import CheckpointError, EnvError, RankError, SettingError, warn
+from hotloop.errors import CheckpointError, EnvError, RankError, SettingError, Warnings, warn
 from hotloop.graphs import heartbeat
 from hotloop.graphs.capture import Capture
 from hotloop.io.archive import write_archive
@@ -100,7 +100,7 @@ class Trainer:
         self._evaluator = Evaluator(env, eval_env, is_periodic=bool(eval_every))
         self._folder, self._closed = None if run_dir is None else RunFolder(run_dir, tensorboard), False
         self._offline, self._online = Phase("updates", pretrain_updates), Phase("steps", total_steps)
-        self._is_in_on_log, self._warned_of = False, set[str]()
+        self._is_in_on_log, self._warnings = False, Warnings()
         own_device = str(self.device) if self.ranks.count == 1 else self.device.type
         self._as_given: dict[str, Any] = {
             "device": "auto" if device == "auto" else own_device,
@@ -342,10 +342,10 @@ class Trainer:
         """A call that ends before the run does may be one of many short ones."""
         count, has_learned = self.ranks.count, self.updates > self.pretrained
         is_the_whole_run = self.steps < end >= (self.total_steps or 0)
-        if not has_learned and is_the_whole_run and "no update" not in self._warned_of:
+        if not has_learned and is_the_whole_run and "no update" not in self._warnings:
             steps, own_end = self.steps // count, -(-end // count)
             if not self.engine.will_learn(steps, own_end):
-                self._warn_once(
+                self._warnings.once(
                     "no update",
                     f"These {end:,} steps will make no update: with {self.engine.num_envs:,} environment(s), "
                     f"{self._name} needs more before its first. Train for longer, or use fewer environments. "
@@ -360,9 +360,9 @@ class Trainer:
         if self._folder and phase.passed(self.checkpoint_every, since):
             try:
                 self._checkpoint(self._folder)
-                self._warned_of.discard(CHECKPOINT)
+                self._warnings.discard(CHECKPOINT)
             except CheckpointError as error:
-                self._warn_once(CHECKPOINT, f"{error} Training goes on.")
+                self._warnings.once(CHECKPOINT, f"{error} Training goes on.")
 
     @heartbeat.resting()
     def _log(self, phase: Phase, bar: ProgressBar, evaluating: bool = False) -> None:
@@ -409,7 +409,7 @@ class Trainer:
         try:
             self._best.offer(score, self._folder)
         except CheckpointError as error:
-            self._warn_once(BEST, f"{error} Training goes on, and {BEST}/ keeps an earlier policy for now.")
+            self._warnings.once(BEST, f"{error} Training goes on, and {BEST}/ keeps an earlier policy for now.")
 
     @heartbeat.resting()
     def _checkpoint(self, folder: RunFolder) -> None:
@@ -429,11 +429,6 @@ class Trainer:
         except Exception as error:  # it must not hide the error that ended the run
             if not self._loop.note(f"The run could not be saved either: {error}"):
                 raise
-
-    def _warn_once(self, subject: str, message: str) -> None:
-        if subject not in self._warned_of:
-            self._warned_of.add(subject)
-            warn(message)
 
     def _options(self) -> dict[str, Any]:
         """The constructor's arguments that a checkpoint keeps."""

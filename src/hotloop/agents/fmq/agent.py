@@ -1,6 +1,5 @@
 """How FMQ learns: it imitates a dataset in one network pass, and then follows the critics' gradient."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -8,15 +7,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from hotloop.agents.fmq import advice
 from hotloop.agents.fmq.controller import FMQController
 from hotloop.agents.fmq.replay import FMQReplay
-from hotloop.agents.fmq.trials import BROAD, Trials
+from hotloop.agents.fmq.spread import Spread, roughness_of, spread_of
+from hotloop.agents.fmq.trials import Trials
 from hotloop.agents.survey import Survey
 from hotloop.contract import (
     Agent,
     Clock,
     Metrics,
-    Offline,
     Run,
     Spec,
     Step,
@@ -25,7 +25,7 @@ from hotloop.contract import (
     on_host,
     settings_for_run,
 )
-from hotloop.errors import SettingError, warn
+from hotloop.errors import SettingError, Warnings
 from hotloop.flow import batches
 from hotloop.flow.denoiser import Denoiser
 from hotloop.flow.networks import Actor, Critics
@@ -38,19 +38,16 @@ from hotloop.nets.normalizers import RunningMoments
 from hotloop.optim import Adam, Optimizer, frozen_copy, linear, polyak_update, updates_due
 from hotloop.optim.targets import learning_copy
 from hotloop.replay.windows import Chunks
-from hotloop.settings import (
-    given,
-)
+from hotloop.settings import given
 from hotloop.system.ranks import share_among
 from hotloop.system.seeds import Rng, derive_seed
-from hotloop.trees import Tree, tree_map
+from hotloop.trees import tree_map
 from hotloop.values import soft_value
 
 LONGEST_WARMUP, LONGEST_ANNEALING = 5_000, 50_000  # updates
 DENOISER_ADAM: dict[str, Any] = {"betas": (0.9, 0.98), "max_grad_norm": 1.0}  # its gradients come in bursts
-LONGEST_EPISODE = 10_000  # steps, past which a trial seems to wait in vain
 FROM_NOISE = 0.75  # the share of a trial's rows that fit the very jump which a policy takes
-SPREAD_ROWS, SPREAD_DRAWS = 8, 4
+SPREAD_EVERY, SPREAD_BATCHES = 250, 4  # updates of pretraining between two measurements, and the batches in each
 
 
 class FMQAgent(Agent):
@@ -58,8 +55,8 @@ class FMQAgent(Agent):
 
     They are the controller's own, unless weight averaging or trials stand between them and what a policy plays.
 
-    A subclass may replace `imitation_losses`, `improvement_loss`, `critic_loss`, `shape_reward`, `add_networks` or
-    `make_optimizer`.
+    A subclass may replace `imitation_losses`, `improvement_loss`, `critic_loss`, `q_target`, `shape_reward`,
+    `add_networks` or `make_optimizer`.
     """
 
     controller: FMQController
@@ -87,10 +84,11 @@ class FMQAgent(Agent):
         self._choose_networks_that_learn(run)
         self.add_networks(spec)
         self.to(run.device)
-        self._groups: list[str] = []
         self.optimizer = self.make_optimizer()
+        owner_of = self._owner_of_each_parameter()
+        self._owners = [{owner_of.get(x, "rest") for x in group.members} for group in self.optimizer.groups]
         self.replay = self._make_replay(spec, run)
-        self._warned_of: set[str] = set()
+        self._warnings, self._target_candidates = Warnings(), s.target_candidates
         self.survey = Survey(self.controller.normalizer, self.replay.online)
         self.rng = Rng(derive_seed(run.seed, "noise"), run.device)
         if s.critics:
@@ -98,7 +96,7 @@ class FMQAgent(Agent):
             self.target, self.anchor = frozen_copy(self.controller.critics), frozen_copy(self.controller.actor)
         self.trials: Any = Trials(run.num_envs, run.device) if s.critics and s.trials and run.num_envs else None
         if self.controller.challenger is not None:
-            self.register_buffer("roughness", _roughness(run.dataset).to(run.device))
+            self.register_buffer("roughness", roughness_of(run.dataset).to(run.device))
         self.judges_episodes = self.trials is not None
         if self.trials is not None:
             self.former_actor, self.replay.return_steps = frozen_copy(self.controller.actor), self.trials.return_steps
@@ -107,20 +105,17 @@ class FMQAgent(Agent):
             self._measure_units()
 
     def make_optimizer(self) -> Optimizer:
-        """The encoder has a rate of its own if it is given one. In trials, so have both it and the actor."""
-        s, is_on_trial = self.settings, self.controller.challenger is not None
-        apart = {"actor": self.actor} if is_on_trial else {}
-        if _learns(self.encoder) and (is_on_trial or s.encoder_lr is not None):
-            apart["encoder"] = self.encoder
-        group_of = {parameter: name for name, network in apart.items() for parameter in network.parameters()}
-        groups: dict[str, list[tuple[str, nn.Parameter]]] = {}
+        steadier = DENOISER_ADAM if isinstance(self.actor.flow, Denoiser) else {}
+        return Adam(self.parameter_groups(), self.settings.lr, weight_decay=self.settings.weight_decay, **steadier)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """For an optimiser. The encoder is apart if it has a rate of its own, and in trials so are it and the actor."""
+        owner_of, groups = self._owner_of_each_parameter(), dict[str, list[tuple[str, nn.Parameter]]]()
         for name, parameter in self.named_parameters():
             if parameter.requires_grad:
-                groups.setdefault(group_of.get(parameter, "rest"), []).append((name, parameter))
-        self._groups, rates = list(groups), given(encoder=s.encoder_lr)
-        described = [{"params": members, "lr": rates.get(name, s.lr)} for name, members in groups.items()]
-        steadier = DENOISER_ADAM if isinstance(self.actor.flow, Denoiser) else {}
-        return Adam(described, s.lr, weight_decay=s.weight_decay, **steadier)
+                groups.setdefault(owner_of.get(parameter, "rest"), []).append((name, parameter))
+        rates = {"encoder": given(lr=self.settings.encoder_lr)}
+        return [{"params": members, **rates.get(owner, {})} for owner, members in groups.items()]
 
     def upgrade_state(self, state: dict[str, Tensor], prefix: str) -> None:
         """In format 1, imitation with an environment had a replay too, which stayed empty."""
@@ -150,6 +145,7 @@ class FMQAgent(Agent):
 
     def due(self, clock: Clock) -> Iterator[Work]:
         if self.trials is not None and clock.steps > self.settings.learning_starts:
+            self._target_candidates = 1  # the critics then judge the challenger, and no search
             yield self.judge
         for number in updates_due(clock, self.settings.learning_starts, self.settings.updates_per_step):
             if self.replay.cache_is_stale:
@@ -161,23 +157,27 @@ class FMQAgent(Agent):
             yield self.online_update
 
     def due_offline(self, clock: Clock) -> Iterator[Work]:
+        self._target_candidates = self.settings.target_candidates
         if self.replay.cache_is_stale:
             yield self.encode_dataset
+        if clock.previous == 0:
+            self._advise(advice.on_starting(self.settings, self.controller))
         yield self.offline_update
+        may_search = self.controller.challenger is not None and self.has_rewards
+        if may_search and (clock.steps % SPREAD_EVERY == 0 or clock.steps == clock.total):
+            yield self.search_if_data_are_broad
 
     def offline_update(self) -> Metrics:
         s, controller = self.settings, self.controller
         batch = self._perceived(self.replay.draw_offline(s.batch_size), self.encoder)
         diagonal, distillation = self.imitation_losses(self.actor.encoder(batch.obs), batch, self.progress)
         teaches_critics = s.critics and self.has_rewards
-        critic_loss, metrics = self._critic_terms(batch, s.target_candidates) if teaches_critics else (0.0, {})
+        critic_loss, metrics = self._critic_terms(batch) if teaches_critics else (0.0, {})
         grad_norm = self.optimizer.minimize(diagonal + distillation + critic_loss)
         self._update_played_networks()
         if s.critics:
             polyak_update(self.target, controller.critics, s.target_tau)
             polyak_update(controller.offline_actor, controller.actor)
-        if teaches_critics and controller.challenger is not None:
-            self._search_if_data_are_broad(batch)
         controller.pretrained.fill_(True)
         losses = {"diagonal_loss": diagonal.detach(), "distillation_loss": distillation.detach()}
         return metrics | {"grad_norm": grad_norm} | losses
@@ -196,10 +196,9 @@ class FMQAgent(Agent):
         if s.diagonal_weight or s.distillation_weight:
             diagonal, distillation = self.imitation_losses(features, batch, 1.0)
             actor_loss = actor_loss + s.diagonal_weight * diagonal + s.distillation_weight * distillation
-        critic_loss, metrics = self._critic_terms(batch, 1 if trials else s.target_candidates)
+        critic_loss, metrics = self._critic_terms(batch)
         if trials is not None:
-            shares = {"actor": trials.share_of_rate(), "encoder": 0.0, "rest": 1.0}
-            grad_norm = self.optimizer.minimize(actor_loss + critic_loss, [shares[name] for name in self._groups])
+            grad_norm = self.optimizer.minimize(actor_loss + critic_loss, self._shares_of_rate())
             trials.fitting.add_(1)
         else:
             grad_norm = self.optimizer.minimize(actor_loss + critic_loss)
@@ -246,10 +245,10 @@ class FMQAgent(Agent):
         return td_loss(q, target)
 
     @torch.no_grad()
-    def q_target(self, batch: Chunks, candidates: int | None = None) -> Tensor:
-        """The current networks choose the next chunk among `candidates`, and the target critics only evaluate it."""
+    def q_target(self, batch: Chunks) -> Tensor:
+        """The current networks choose the next chunk among the candidates, and the target critics only evaluate it."""
         s, controller, obs = self.settings, self.controller, batch.next_obs
-        actor, count = self.actor, candidates or s.target_candidates
+        actor, count = self.actor, self._target_candidates
 
         def scores(critics: Critics) -> Tensor:
             q = critics(critics.encoder(obs).repeat_interleave(count, 0), chunks)
@@ -280,8 +279,15 @@ class FMQAgent(Agent):
             self.replay.fill_cache(heartbeat.beat)
 
     @on_host
+    def search_if_data_are_broad(self) -> None:
+        spread = self._spread()
+        self.controller.spread.fill_(spread.within)
+        self.controller.search_is_earned.fill_(spread.is_broad)
+
+    @on_host
     def begin_online(self) -> None:
         controller = self.controller
+        self._advise(advice.on_starting(self.settings, controller))
         # Weights that were trained in another run keep the units that they came with.
         if self.replay.dataset is None and not (controller.pretrained or controller.online):
             self._measure_units()
@@ -292,7 +298,8 @@ class FMQAgent(Agent):
         controller.online.fill_(True)
         if self.trials is not None:
             polyak_update(self.actor, controller.actor)
-            self.trials.begin(*self._spreads(), self.settings.trust_radius, bool(controller.search_is_earned))
+            is_searching, size = bool(controller.search_is_earned), controller.critics.played
+            self.trials.begin(self._spread(), size, self.settings.trust_radius, is_searching)
 
     @on_host
     def judge(self) -> None:
@@ -306,10 +313,11 @@ class FMQAgent(Agent):
             polyak_update(controller.actor, self.actor)
         elif ruling.undo:
             polyak_update(controller.actor, self.former_actor)
-        polyak_update(self.anchor, controller.actor)
+        if ruling.promote or ruling.undo:
+            polyak_update(self.anchor, controller.actor)
         if ruling.fall is not None:
             polyak_update(self.actor, controller.actor)
-            self._warn_once(
+            self._warnings.once(
                 "undo" if ruling.undo else "fall",
                 f"{ruling.fall} It is undone, and the next step is smaller. The log's falls counts any more.",
             )
@@ -318,32 +326,41 @@ class FMQAgent(Agent):
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
         s, figures = self.settings, {"lr": float(self.optimizer.lr)}
-        if metrics.get("critic_loss") == 0 and s.played_steps > 1:
-            self._warn_once(
-                "idle critics",
-                f"The critics have had no window to learn from: every episode ends before "
-                f"{'chunk' if s.played_steps == s.chunk else 'execute'}={s.played_steps} steps. Lower chunk.",
-            )
         if "diagonal_loss" in metrics:
-            self._warn_of_what_the_actor_cannot_fit()
+            self._advise(advice.on_imitation(s, self.actor.flow, self._action_range))
         if "q_mean" in metrics:
+            self._advise(advice.on_critics(s, metrics["critic_loss"]))
             figures["q_mean"] = metrics["q_mean"] / float(self.controller.reward_scale)
         if self.trials is not None and self.controller.online:
+            self._advise(advice.on_trials(self.trials.lengths, any(len(owners) > 1 for owners in self._owners)))
             figures |= self.trials.figures() | {"searching": float(self.controller.search_is_earned)}
-            if self.trials.lengths.max() > LONGEST_EPISODE:
-                self._warn_once(
-                    "endless episode",
-                    f"An episode has run for over {LONGEST_EPISODE:,} steps, and the policy changes only on the "
-                    "evidence of whole episodes. Give the environment a time limit, or use trials=False.",
-                )
         return figures
 
-    def _critic_terms(self, batch: Chunks, candidates: int) -> tuple[Tensor, Metrics]:
+    def _advise(self, messages: Iterator[str]) -> None:
+        for message in messages:
+            self._warnings.once(message, message)
+
+    def _owner_of_each_parameter(self) -> dict[Tensor, str]:
+        """For the networks that have a rate of their own."""
+        is_on_trial = self.controller.challenger is not None
+        apart = {"actor": self.actor} if is_on_trial else {}
+        if _learns(self.encoder) and (is_on_trial or self.settings.encoder_lr is not None):
+            apart["encoder"] = self.encoder
+        return {parameter: name for name, network in apart.items() for parameter in network.parameters()}
+
+    def _shares_of_rate(self) -> list[float | Tensor]:
+        """For each of the optimiser's groups, in trials."""
+        return [
+            self.trials.share_of_rate() if owners == {"actor"} else 0.0 if owners == {"encoder"} else 1.0
+            for owners in self._owners
+        ]
+
+    def _critic_terms(self, batch: Chunks) -> tuple[Tensor, Metrics]:
         s, critics = self.settings, self.controller.critics
         q, target = concurrently(
             self.device,
             lambda: critics(critics.encoder(batch.obs), batch.action),
-            lambda: self.q_target(batch, candidates).detach(),
+            lambda: self.q_target(batch).detach(),
         )
         counted = (
             batch.weight > 0 if s.keep_early_terminations else (batch.weight > 0) & batch.valid[:, s.played_steps - 1]
@@ -367,31 +384,15 @@ class FMQAgent(Agent):
                 polyak_update(played, learning, self.averaging if self.settings.ema else 1.0)
 
     @torch.no_grad()
-    def _search_if_data_are_broad(self, batch: Chunks) -> None:
-        """Where the data hold every kind of action, the critics have seen all that a search can choose."""
-        spread = self.optimizer.ranks.all_reduce_mean(self._spread(tree_map(lambda x: x[:SPREAD_ROWS], batch.obs))[0])
-        self.controller.spread.lerp_(spread, 0.05)
-        torch.gt(self.controller.spread, BROAD, out=self.controller.search_is_earned)
-
-    @torch.no_grad()
-    def _spreads(self) -> tuple[float, float, int]:
-        """`_spread` over a few batches and all ranks, and the number of entries in the played part of a chunk."""
-        draws = (self.replay.draw(self.settings.batch_size) for _ in range(4))
-        with eval_mode(self.controller):
-            found = [torch.stack(self._spread(self._perceived(x, self.controller.encoder, False).obs)) for x in draws]
-        within, between = self.optimizer.ranks.all_reduce_mean(torch.stack(found).mean(0)).tolist()
-        return within, between, self.controller.critics.played
-
-    def _spread(self, obs: Tree) -> tuple[Tensor, Tensor]:
-        """The deviation of the policy's actions: within a typical state, and over all of them.
-
-        An actor that fits badly is noisier than its data, so the first is at most the data's `roughness`.
-        """
-        actor = self.controller.actor
-        features = actor.encoder(obs).repeat_interleave(SPREAD_DRAWS, 0)
-        actions = actor.flow.sample(features, generator=self.rng.generator)[:, : self.controller.critics.played]
-        within = actions.unflatten(0, (-1, SPREAD_DRAWS)).var(1).mean(1).sqrt()
-        return within.sort().values[len(within) // 2].minimum(self.roughness), actions.var(0).mean().sqrt()
+    def _spread(self) -> Spread:
+        """Over all ranks. It has its own random numbers, so pretraining is the same with and without trials."""
+        controller, generator, found = self.controller, Rng(0, self.device).generator, []
+        with eval_mode(controller):
+            for _ in range(SPREAD_BATCHES):
+                batch = self.replay.draw_states(self.settings.batch_size, generator)
+                seen = self._perceived(batch, controller.encoder, False).obs
+                found.append(spread_of(controller.actor, seen, controller.critics.played, self.roughness, generator))
+        return Spread(*self.optimizer.ranks.all_reduce_mean(torch.stack(found).mean(0)).tolist())
 
     def _choose_networks_that_learn(self, run: Run) -> None:
         s, controller = self.settings, self.controller
@@ -433,37 +434,6 @@ class FMQAgent(Agent):
             self.rewards.update(reward, live)
             size = (self.rewards.variance + self.rewards.mean.square()).sqrt()
             self.controller.reward_scale.copy_(torch.where(size > 0, 1 / size, 1))
-
-    def _warn_of_what_the_actor_cannot_fit(self) -> None:
-        flow, hidden = self.actor.flow, self.settings.hidden
-        if isinstance(flow, Denoiser) and (beyond := flow.beyond_range(*self._action_range)):
-            self._warn_once(
-                "range",
-                f"These demonstrations move the action's entries {beyond} far more than those that the weights began "
-                "with, so they will be learned badly. Train a new policy on all of them, without start_from.",
-            )
-        if (
-            not isinstance(flow, Denoiser)
-            and self.settings.actor_head is None
-            and flow.action_dim > min(hidden or [math.inf])
-        ):
-            self._warn_once(
-                "width",
-                f"A chunk has {flow.action_dim} numbers, and a layer of {min(hidden)} cannot take that much noise out "
-                "of it, so the actions will stay noisy. Use network='residual', wider layers, or a shorter chunk.",
-            )
-
-    def _warn_once(self, subject: str, message: str) -> None:
-        if subject not in self._warned_of:
-            self._warned_of.add(subject)
-            warn(message)
-
-
-def _roughness(dataset: Offline | None) -> Tensor:
-    """The deviation that independent noise would need, to change the data's actions as much from step to step."""
-    if dataset is None or not (follows := dataset.live[1:] & dataset.live[:-1]).any():
-        return torch.tensor(1.0)
-    return (dataset.action.diff(dim=0)[follows].square().mean() / 2).sqrt()
 
 
 def _learns(network: nn.Module | None) -> bool:

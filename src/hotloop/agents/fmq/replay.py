@@ -59,6 +59,13 @@ class FMQReplay(ChunkReplay):
         slots = self.dataset_sampler.draw(batch_size).indices
         return self.windows(self.dataset, slots, successors=self.has_critics and self._has_rewards)
 
+    def draw_states(self, rows: int, generator: torch.Generator) -> Chunks:
+        """Windows without successors: the dataset's, drawn by `generator`, or without one, the ring's."""
+        if self.dataset is not None:
+            return self.windows(self.dataset, self.dataset.draw(rows, generator), successors=False)
+        assert self.online is not None
+        return self.windows(self.online, self.online_sampler.draw(rows).indices, successors=False)
+
     def windows(self, store: Store, slots: Tensor, *, successors: bool, steps: Tensor | None = None) -> Chunks:
         """Of any store. The rewards are summed over `execute` steps, or over `steps` if that is more."""
         reach = max(self.chunk, self.execute if steps is None else self._longest_return)

@@ -171,7 +171,8 @@ class FMQ(Settings):
         """Settings for demonstrations: it reads 2 observations, predicts 16 actions in one pass, and plays half."""
         chunk = changes.get("chunk", IMITATION["chunk"])
         played: dict[str, Any] = {"execute": max(1, int(chunk) // 2)} if isinstance(chunk, Integral) else {}
-        return cls(**IMITATION | played | changes)
+        own_encoders: dict[str, Any] = {"resnet": ()} if changes.get("share_encoder") is False else {}
+        return cls(**IMITATION | played | own_encoders | changes)
 
     @classmethod
     def published(cls, **changes: Any) -> "FMQ":

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hotloop.agents.fmq.spread import Spread
 from hotloop.contract import Step
 from hotloop.graphs.state import DeviceModule
 from hotloop.system.ranks import SharedByRanks
@@ -23,7 +24,6 @@ ARMS = 12  # environments this far apart play the same arm
 FEWEST_EPISODES, MOST_EPISODES = 2, 10  # of an arm, for a verdict
 CLEAR, LIKELY, FALL = 2.0, 1.0, -2.0  # standard normal scores: to win early, to win at all, and to have fallen
 FITTING_UPDATES = 150  # that the challenger gets after each change of its target, before it plays
-BROAD = 0.35  # a spread of actions within a state from which data count as exploring; uniform actions have 0.58
 STEP_PER_VARIANCE, LEAST_STEP = 5.0, 0.1
 RETURN_STEPS = 5  # of the critics' targets, unless the data are broad, and so far from what the policy will do
 FULL_RATE_RADIUS = 0.6  # a smaller step is fitted at a lower rate, or the optimiser's noise would outweigh it
@@ -54,8 +54,9 @@ class Verdict(Enum):
     FALLEN = "clearly worse"
 
 
-# A step that made no clear difference was too small to show.
-RADIUS_FACTORS = {Verdict.BETTER: 1.0, Verdict.NO_BETTER: 1.5, Verdict.BEHIND: 0.85, Verdict.FALLEN: 1 / 3}
+# A step that made no clear difference was too small to show. Luck alone often puts a challenger behind, so if that
+# shrank the radius, the steps would soon be too small for any trial to see.
+RADIUS_FACTORS = {Verdict.BETTER: 1.25, Verdict.NO_BETTER: 1.5, Verdict.BEHIND: 1.0, Verdict.FALLEN: 1 / 3}
 
 
 def normal_score(difference: float, variance: float, degrees: float) -> float:
@@ -65,11 +66,12 @@ def normal_score(difference: float, variance: float, degrees: float) -> float:
     return math.copysign(math.sqrt((degrees - 0.5) * math.log1p(difference**2 / variance / degrees)), difference)
 
 
-def verdict(new: Record, old: Record, worst: float) -> Verdict:
+def verdict(new: Record, old: Record, worst: float, only_clear_wins: bool = False) -> Verdict:
     """Whether the arm `new` is better than `old`.
 
-    Rare failures hide in a few episodes, so it must still be ahead if its next one returns `worst`. To win early,
-    that holds for two. A fall is measured against the spread of `old` alone, since a failure adds to its own.
+    Rare failures hide in a few episodes, so it must still be ahead if its next one returns `worst`. A clear win,
+    as an early one must be, survives two. A fall is measured against the spread of `old` alone, since a failure adds
+    to its own.
     """
     if new.episodes < 1 or old.episodes < FEWEST_EPISODES:
         return Verdict.OPEN
@@ -78,8 +80,8 @@ def verdict(new: Record, old: Record, worst: float) -> Verdict:
         return Verdict.FALLEN
     degrees, is_last = new.episodes + old.episodes - 2, min(new.episodes, old.episodes) >= MOST_EPISODES
     score = normal_score(gain, shares * (new.squares + old.squares) / degrees, degrees)
-    is_safe = new.episodes >= FEWEST_EPISODES and new.joined([worst] * (1 if is_last else 2)).mean > old.mean
-    if is_safe and score > (LIKELY if is_last else CLEAR):
+    failures, least_score = (1, LIKELY) if is_last and not only_clear_wins else (2, CLEAR)
+    if new.episodes >= FEWEST_EPISODES and score > least_score and new.joined([worst] * failures).mean > old.mean:
         return Verdict.BETTER
     if new.episodes >= FEWEST_EPISODES and score < -LIKELY:
         return Verdict.BEHIND
@@ -126,15 +128,16 @@ class Trials(DeviceModule, SharedByRanks):
         self.register_buffer("search_return", torch.full((), -math.inf, device=device))
         self.register_buffer("records", torch.zeros(4, len(Record()), dtype=torch.float64, device=device))
 
-    def begin(self, spread: float, deviation: float, size: int, radius: float | None, search_is_earned: bool) -> None:
+    def begin(self, spread: Spread, size: int, radius: float | None, search_is_earned: bool) -> None:
         """Choose the first radius, unless one is given. A search that is not in use waits for the first verdict.
 
         Tilting a Gaussian moves it by its variance, so the step goes with the square of the policy's `spread` within a
-        state. It is at least a small share of the `deviation` of its actions over all states. `size` is their length.
+        state. It is at least a small share of the spread over all states. `size` is the length of the actions.
         """
         if radius is None:
-            radius = min(math.sqrt(size) * max(STEP_PER_VARIANCE * spread**2, LEAST_STEP * deviation), LARGEST_RADIUS)
-        self.return_steps.fill_(1 if spread > BROAD else RETURN_STEPS)
+            each_entry = max(STEP_PER_VARIANCE * spread.within**2, LEAST_STEP * spread.overall)
+            radius = min(math.sqrt(size) * each_entry, LARGEST_RADIUS)
+        self.return_steps.fill_(1 if spread.is_broad else RETURN_STEPS)
         self.radius.fill_(radius)
         self.first_radius.fill_(radius)
         self.search_due.fill_(0 if search_is_earned else 1)
@@ -212,8 +215,11 @@ class Trials(DeviceModule, SharedByRanks):
         return counts | ({"trusted_return": trusted.mean} if trusted.episodes else {})
 
     def _judge_search(self, is_earned: bool) -> bool:
-        """The critics keep changing, so a search that wins is soon tried again. One that loses waits ever longer."""
-        found = self._verdict(SEARCH, TRUSTED)
+        """The critics keep changing, so a search that wins is soon tried again. One that loses waits ever longer.
+
+        Only a clear win counts, since the search that a policy will play is not quite the one that was tried.
+        """
+        found = verdict(self.record(SEARCH), self.record(TRUSTED), float(self.worst), only_clear_wins=True)
         if found is Verdict.OPEN or self.verdicts < self.search_due:
             return is_earned
         self.search_due.copy_(self.verdicts + 2 if found is Verdict.BETTER else 4 * (self.verdicts + 1))
