@@ -85,18 +85,20 @@ def imitation(seed):
     return {"one step, from the 56 recorded starts": total}
 
 
-def fine_tuned(name, trainer, envs, measure="mean_return"):
+def fine_tuned(name, trainer, envs, stages, measure="mean_return"):
     trainer.pretrain()
     found = scores("offline", trainer, envs, measure)
     trainer.policy.save(OUT / f"{name}-offline-{trainer.seed}")
-    print(trainer.train(), file=sys.stderr)
-    return found | scores("online", trainer, envs, measure)
+    for steps in stages:
+        print(trainer.train(steps - trainer.steps), file=sys.stderr)
+        found |= scores(f"after {steps:,} steps", trainer, envs, measure)
+    return found
 
 
 def pendulum(seed):
     options = {"pretrain_updates": 5000, "total_steps": 5000, "seed": seed, "progress": False}
     trainer = hl.Trainer("Pendulum-v1", hl.FMQ(), dataset=data("d3rlpy/pendulum_random_v1.1.0.h5"), **options)
-    return fine_tuned("pendulum", trainer, gym.make_vec("Pendulum-v1", 50))
+    return fine_tuned("pendulum", trainer, gym.make_vec("Pendulum-v1", 50), [5000])
 
 
 def no_dataset(seed):
@@ -124,9 +126,9 @@ def maze_data():
 
 def maze(seed):
     settings = hl.FMQ(chunk=10, gamma=0.995, hidden=(64, 64, 64), lr=2e-3)
-    options = {"pretrain_updates": 16_000, "total_steps": 4000, "seed": seed, "progress": False}
+    options = {"pretrain_updates": 16_000, "total_steps": 12_000, "seed": seed, "progress": False}
     trainer = hl.Trainer(MAZE, settings, dataset=maze_data(), **options)
-    return fine_tuned("maze", trainer, gym.make_vec(MAZE, 10), "success_rate")
+    return fine_tuned("maze", trainer, gym.make_vec(MAZE, 10), [4000, 12_000], "success_rate")
 
 
 EXPERIMENTS = {run.__name__: run for run in (gaussian, imitation, pendulum, no_dataset, routes, maze)}

@@ -36,11 +36,13 @@ def fine_tune(args, seed):
     make, start = partial(Task, args.task, args.sensor_noise), time.process_time()
     dataset = demonstrations(args.task, seed, speed=args.speed, sensor_noise=args.sensor_noise)
     options = {"total_steps": args.steps, "log_every": args.every, "compile": args.compile, "progress": False}
-    trainer = hl.Trainer(make, hl.FMQ(), dataset=dataset, seed=seed, **options)
+    trainer = hl.Trainer(
+        make, hl.FMQ.imitation() if args.imitation else hl.FMQ(), dataset=dataset, seed=seed, **options
+    )
     score = Scorer(make(), args.episodes, args.episode_seed)
     trainer.pretrain(PRETRAIN_UPDATES)
     print(f"Seed {seed}, offline: {score(trainer.policy)}", flush=True)
-    while trainer.steps < args.steps:
+    while trainer.steps < args.steps and not args.imitation:
         row = trainer.train(args.every)
         practice = f"{row['success_once_rate']:.0%} in practice, with a return of {row['episode_return']:.0f}"
         trials = f"radius {row['trust_radius']:.3f}, {row['promotions']:.0f} kept, {row['falls']:.0f} falls"
@@ -58,6 +60,7 @@ def main():
     parser.add_argument("--every", type=int, default=1000, help="steps between scores")
     parser.add_argument("--episodes", type=int, default=50)
     parser.add_argument("--episode-seed", type=int, default=EVALUATION_SEED)
+    parser.add_argument("--imitation", action="store_true", help="only pretrain, with hl.FMQ.imitation()")
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)

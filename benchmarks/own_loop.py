@@ -20,7 +20,7 @@ from hotloop.training.right_of_way import RightOfWay
 CASES = {
     "SAC": ("Pendulum-v1", hl.SAC()),
     "DQN": ("CartPole-v1", hl.DQN()),
-    "FMQ": ("Pendulum-v1", hl.FMQ()),
+    "FMQ": ("Pendulum-v1", hl.FMQ(trials=True)),
 }
 WARM_UP_STEPS, STEPS_PER_ROUND, TARGET = 25, 100, 3
 

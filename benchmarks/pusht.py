@@ -89,7 +89,7 @@ def main():
     torch.set_num_threads(1)
     dataset, scores = demonstrations(args.kind, args.folder / "images.npy"), []
     clock = time.process_time if args.device == "cpu" else time.perf_counter
-    options = {"device": args.device, "precision": args.precision, "compile": not args.no_compile, "progress": False}
+    options = {"device": args.device, "precision": args.precision, "compile": not args.no_compile}
     for seed in args.seeds:
         start = clock()
         trainer = hl.Trainer(None, hl.FMQ.imitation(**args.changes), dataset=dataset, seed=seed, **options)

@@ -118,8 +118,23 @@ def test_the_teacher_of_the_jumps_follows_the_flow(monkeypatch):
     errors = []
     for steps in (1, 4, 64):
         monkeypatch.setattr("hotloop.flow.denoiser.TEACHER_STEPS", steps)
-        errors.append(flow.losses(torch.zeros(400, 0), actions, torch.Generator().manual_seed(0))[1])
+        errors.append(flow.losses(torch.zeros(400, 0), actions, torch.Generator().manual_seed(0), mixes=False)[1])
     assert errors[0] > 2 * errors[1] and errors[1] > 8 * errors[2]
+
+
+@pytest.mark.parametrize(("augment", "reach"), [(False, 0.3), (True, 0)])
+def test_only_the_jumps_are_learned_between_the_states_of_the_data(augment, reach):
+    states = np.float32([[0], [1]] * 20)
+    data = hl.OfflineDataset.from_transitions(states, states, None, 1 - states, action_space=UNIT)
+    settings = small(history=1, batch_size=256, normalize_observations=False, augment=augment)
+    run, seen = trainer(None, settings, dataset=data), {}
+    for name in ("teacher", "net"):
+        network = getattr(run.agent.actor.flow, name)
+        network.register_forward_pre_hook(lambda _, inputs, name=name: seen.setdefault(name, []).append(inputs[0]))
+    run.pretrain(1)
+    (matched, *labelled), (jumped_from,) = seen["teacher"], seen["net"]
+    assert set(matched.flatten().tolist()) == {0, 1} and all(torch.equal(x, jumped_from) for x in labelled)
+    assert (jumped_from - matched).abs().max() == approx(reach, abs=0.02)
 
 
 def test_the_policy_plays_the_average_of_the_weights(demos):

@@ -62,14 +62,15 @@ def test_verdicts(new, old, worst, expected):
     assert verdict(new, old, worst) is expected
 
 
-def test_a_search_has_to_win_clearly():
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_a_narrow_win_keeps_a_search_in_use_but_does_not_put_it_there(is_in_use):
     new, old = record(*[560, 640] * 5), record(*[500, 540] * 5)  # one failure leaves it ahead, and two do not
     assert verdict(new, old, 0) is Verdict.BETTER
     assert verdict(new, old, 0, only_clear_wins=True) is Verdict.NO_BETTER
     scores = Trials(1, torch.device("cpu"))
     scores.records[[SEARCH, TRUSTED]] = torch.tensor([new, old], dtype=torch.float64)
     scores.results.fill_(520)
-    assert not scores.close_round([TRUSTED], search_is_earned=True).search_is_earned
+    assert scores.close_round([TRUSTED], is_in_use).search_is_earned == is_in_use
 
 
 def test_steps_that_change_nothing_grow_until_they_would_show():

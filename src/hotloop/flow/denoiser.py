@@ -30,6 +30,7 @@ SMALLEST_RANGE = 0.01  # of an action's coordinate, so that one which the data n
 FROM_THE_START, TO_THE_END = 0.8, 0.9  # the shares of the jumps that begin at 0 and that end at 1: acting takes those
 FARTHEST = 5.0  # in those units, that later data may lie
 TEACHER_STEPS = 4
+MIXING = 0.3  # how far the state of a jump may move towards another row's, or away from it
 _TINY = 1e-6
 
 
@@ -142,14 +143,20 @@ class Denoiser(Network):
         clean = self._predict(obs, (x.unflatten(1, self.shape) - start * self.center) / scale, r, t, net)
         return torch.addcmul(self.center, clean, self.half_range).flatten(1)
 
-    def losses(self, obs: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Two scalars: the teacher's flow matching, and how far the jumps are from the teacher's Euler steps."""
+    def losses(self, obs: Tensor, action: Tensor, generator: torch.Generator, mixes: bool) -> tuple[Tensor, Tensor]:
+        """Two scalars: the teacher's flow matching, and how far the jumps are from the teacher's Euler steps.
+
+        A policy meets states between the data's, and it is there that the teacher must choose between two ways. With
+        `mixes` the jumps are learned at such states, or else they would only learn the data's own by heart.
+        """
         noise = self._noise() * torch.randn(action.shape, device=action.device, generator=generator)
         time, length, starts, ends = torch.rand(4, action.shape[0], 1, device=action.device, generator=generator)
         matching = self._distance(self.denoise(self.teacher, obs, noise.lerp(action, time), time, time), action)
         r = torch.where(starts < FROM_THE_START, 0, time)
         t = torch.where(ends < TO_THE_END, 1, r + (1 - r) * length)
         obs, x = obs.detach(), noise.lerp(action, r)  # only the data shape an encoder
+        if mixes:
+            obs = obs.lerp(obs.roll(1, 0), torch.empty_like(time).uniform_(-MIXING, MIXING, generator=generator))
         with torch.no_grad(), eval_mode(self):
             target = self._by_euler_steps(obs, x, r, t)
         return matching, self._distance(self.denoise(self.net, obs, x, r, t), target)

@@ -78,9 +78,7 @@ class StepChecker:
     def _action(self, action: Any) -> Tree:
         action = own_copy(self._actions, action, "action")
         if self._limits is not None and (problem := _outside(self._limits, action)):
-            raise SpaceError(
-                f"{problem}. Pass the action as it was executed, after clipping, or widen action_space."
-            )
+            raise SpaceError(f"{problem}. Pass the action as it was executed, after clipping, or widen action_space.")
         if self._task.infers_bounds and (problem := _outside(self._actions, action)):
             self._warnings.once(
                 "inferred bounds",

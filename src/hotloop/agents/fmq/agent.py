@@ -212,7 +212,7 @@ class FMQAgent(Agent):
         """Two scalars: flow matching, and the self-distillation of jumps whose length grows with `progress`."""
         flow, generator = self.actor.flow, self.rng.generator
         if isinstance(flow, Denoiser):  # past an episode's end it learns to repeat the last action
-            return flow.losses(features, batch.action, generator)
+            return flow.losses(features, batch.action, generator, mixes=not self._augments)
         diagonal = batches.diagonal_batch(features, batch.action, generator=generator)
         jumps = batches.esd_batch(features, batch.action, progress, generator=generator)
         distillation = batches.distillation_loss(flow, jumps, self.settings.teacher, batch.valid)

@@ -217,9 +217,9 @@ class Trials(DeviceModule, SharedByRanks):
     def _judge_search(self, is_earned: bool) -> bool:
         """The critics keep changing, so a search that wins is soon tried again. One that loses waits ever longer.
 
-        Only a clear win counts, since the search that a policy will play is not quite the one that was tried.
+        Only a clear win puts it to use, since the search that a policy will play is not quite the one that was tried.
         """
-        found = verdict(self.record(SEARCH), self.record(TRUSTED), float(self.worst), only_clear_wins=True)
+        found = verdict(self.record(SEARCH), self.record(TRUSTED), float(self.worst), only_clear_wins=not is_earned)
         if found is Verdict.OPEN or self.verdicts < self.search_due:
             return is_earned
         self.search_due.copy_(self.verdicts + 2 if found is Verdict.BETTER else 4 * (self.verdicts + 1))
