@@ -137,6 +137,13 @@ def test_only_the_jumps_are_learned_between_the_states_of_the_data(augment, reac
     assert (jumped_from - matched).abs().max() == approx(reach, abs=0.02)
 
 
+def test_a_subclass_takes_the_settings_that_come_with_the_weights(demos):
+    source = trainer(None, small(execute=1), dataset=demos).policy
+    settings = type("Mine", (hl.FMQ,), {}).imitation(batch_size=16)
+    taken = trainer(None, settings, dataset=demos, start_from=source).agent.settings
+    assert (taken.execute, taken.chunk, taken.hidden) == (1, 4, (16,))
+
+
 def test_the_policy_plays_the_average_of_the_weights(demos):
     run, expected = trainer(None, small(ema=0.7), dataset=demos, pretrain_updates=9), 0
     for update in range(9):

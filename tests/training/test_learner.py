@@ -27,7 +27,7 @@ from toys import (
 
 import hotloop as hl
 from hotloop.contract import Agent, Controller, Decision
-from hotloop.errors import FieldError, NonFiniteError, SettingError, SpaceError
+from hotloop.errors import DatasetError, FieldError, NonFiniteError, SettingError, SpaceError
 from hotloop.nets.frames import push_frame
 from hotloop.trees import tree_map
 
@@ -278,10 +278,12 @@ def test_a_person_may_move_beyond_the_bounds_that_a_policy_inferred(tmp_path):
     episode = {"observations": np.zeros((5, 3), np.float32), "actions": np.float32([[-0.5], [0.5], [0], [0]])}
     source = hl.Trainer(None, small_fmq(critics=0), dataset=hl.OfflineDataset.from_episodes([episode]), progress=False)
     run = learner(pendulum(), small_fmq(critics=2), start_from=source.policy)
-    with pytest.raises(SpaceError, match="outside its bounds of -2 to 2"):
-        run.add([1, 0, 0], [2.5], 0, [1, 0, 0], False, False)
+    with pytest.raises(DatasetError, match=r"bounds of the saved policy.*with_clipped_actions"):
+        learner(pendulum(), small_fmq(critics=2), start_from=source.policy, dataset=random_play())
     run.save(tmp_path)
     for each in (run, hl.Learner.load(tmp_path)):
+        with pytest.raises(SpaceError, match="outside its bounds of -2 to 2"):
+            each.add([1, 0, 0], [2.5], 0, [1, 0, 0], False, False)
         with pytest.warns(hl.HotloopWarning, match="-0.5 to 0.5, which were inferred"):
             each.add([1, 0, 0], [1.5], 0, [1, 0, 0], False, False)
         assert each.agent.replay.online.fields.tensors["action"].max() == 1

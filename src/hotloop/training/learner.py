@@ -100,7 +100,7 @@ class Learner:
             options.setdefault("compile", saved.state["options"]["compile"])
         _require_options(background, max_backlog, options)
         task, masked = saved.task, options.pop("masked", saved.task.masked)
-        env = YourLoop(task.observation_space, task.action_space, masked, resolve_device(saved.device))
+        env = YourLoop(task.observation_space, saved.env_action_space, masked, resolve_device(saved.device))
         trainer = FedTrainer.load(
             path, env, algorithm=algorithm, changes=changes, eval_every=None, eval_env=None, **options
         )

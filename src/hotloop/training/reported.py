@@ -39,8 +39,7 @@ class StepChecker:
 
     def __init__(self, task: Task, action_space: gym.Space) -> None:
         self._task, self._warnings = task, Warnings()
-        is_known = not task.infers_bounds or action_space != task.action_space  # a resumed run has only the task's
-        self._limits = space_tree(action_space) if is_known else None
+        self._limits = space_tree(action_space)
         self._observations, self._actions = space_tree(task.observation_space), space_tree(task.action_space)
 
     def transition(
@@ -77,7 +76,7 @@ class StepChecker:
 
     def _action(self, action: Any) -> Tree:
         action = own_copy(self._actions, action, "action")
-        if self._limits is not None and (problem := _outside(self._limits, action)):
+        if problem := _outside(self._limits, action):
             raise SpaceError(f"{problem}. Pass the action as it was executed, after clipping, or widen action_space.")
         if self._task.infers_bounds and (problem := _outside(self._actions, action)):
             self._warnings.once(

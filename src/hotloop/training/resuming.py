@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium as gym
+
 from hotloop.contract import declared
 from hotloop.envs import EnvLike
 from hotloop.envs.make import can_rebuild
@@ -11,6 +13,7 @@ from hotloop.io.archive import Archive, PathLike
 from hotloop.io.descriptions import Task, algorithm_from_json, as_saved, names_code
 from hotloop.io.run_folder import run_dir_of
 from hotloop.settings import fill_defaults
+from hotloop.spaces.structure import space_from_json
 from hotloop.system.devices import resolve_device
 from hotloop.system.ranks import Ranks
 from hotloop.training.changes import Change, changes_since, reshaping, with_changes
@@ -104,6 +107,13 @@ class SavedRun:
             phase.done, phase.asked, phase.logged = self.archive.counts(self.state[name].values())
             if horizon is not None and not self.changes_option(length):
                 (phase.open_horizon,) = self.archive.counts([horizon])
+
+    @property
+    def env_action_space(self) -> gym.Space:
+        """It is wider than the task's if the policy's bounds were inferred from demonstrations."""
+        with self.archive.interpreting():
+            saved = self.state.get("env_action_space")
+            return self.task.action_space if saved is None else space_from_json(saved)
 
     @property
     def names_dataset(self) -> bool:

@@ -36,6 +36,8 @@ def shard_of(dataset: OfflineDataset | SavedShard, task: Task, ranks: Ranks, see
     """Its images are in memory if they fit in what the dataset may use, and are otherwise streamed by `seed`."""
     if isinstance(dataset, SavedShard):
         return _blank(dataset, task)
+    if task.infers_bounds and task.has_env:  # then they are a saved policy's, and not the environment's
+        dataset.fitted(task.observation_space, task.action_space, _BEYOND_THE_POLICY)
     whole = dataset.encoded(task.observation_space, task.action_space, task.image_layout, task.input_rules)
     shard, streaming = _own_part(whole, ranks), dataset.streaming._replace(seed=seed)
     if not dataset.is_streamed or disk_bytes(shard.obs) <= streaming.memory:

@@ -42,8 +42,8 @@ class SavedWeights:
         """`algorithm`, in which a setting that decides the networks' shapes takes the saved value for its default."""
         spec, optional = self.task.spec(), declared(algorithm, "optional_parts")
         algorithm = as_saved(declared(algorithm, "for_trained_weights")(), self._algorithm)
-        if self._algorithm["name"] != type(algorithm).__name__:
-            return algorithm  # a subclass may well fit, which loading will show
+        if self._algorithm["name"] not in (kind.__name__ for kind in type(algorithm).__mro__):
+            return algorithm  # it may still fit, which loading will show
         changes = changes_since(self._algorithm, algorithm, spec)
         added_or_dropped = [
             x

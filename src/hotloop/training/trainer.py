@@ -24,6 +24,7 @@ from hotloop.nets.precision import Precision
 from hotloop.policies import Evaluation, Policy
 from hotloop.policies.evaluation import MAX_EPISODE_STEPS
 from hotloop.spaces import ImageLayout
+from hotloop.spaces.structure import space_to_json
 from hotloop.system.devices import DeviceLike, describe_device, require_float32, resolve_device
 from hotloop.system.ranks import join_ranks
 from hotloop.training.best import Best
@@ -246,6 +247,7 @@ class Trainer:
                 "validation": held_out,
                 "device": self.device.type,
                 "env_description": self.engine.env_description,
+                "env_action_space": None if self.env is None else space_to_json(self.env.action_space),
                 "origin": self._origin,
                 "folder": self._folder and self._folder.state_for(path),
                 "ranks": self.ranks.gather(own),
