@@ -15,6 +15,7 @@ from toys import Anything, assert_same, small_fmq, snapshot, trainer
 import hotloop as hl
 from hotloop.agents import FMQAgent
 from hotloop.agents.fmq import trials
+from hotloop.agents.fmq.spread import Spread
 from hotloop.agents.fmq.trials import CHALLENGER, SEARCH, TRUSTED, Record, Trials, Verdict, normal_score, verdict
 from hotloop.contract import Step
 from hotloop.errors import HotloopWarning, SettingError
@@ -42,6 +43,7 @@ def test_the_score_is_students_t_as_a_normal(t, degrees):
 
 
 GOOD = record(500, 520, 540, 510, 530, 520)
+CRASHES_AT_TIMES = record(*[-20, -22] * 9, -48)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,10 @@ GOOD = record(500, 520, 540, 510, 530, 520)
         (record(900), record(100), 0, Verdict.OPEN),
         (record(*[0] * 10), record(*[0] * 10), 0, Verdict.NO_BETTER),
         (record(0), record(1, 1), 0, Verdict.FALLEN),
+        (record(-50), CRASHES_AT_TIMES, -50, Verdict.OPEN),
+        (record(-50, -20, -21), CRASHES_AT_TIMES, -50, Verdict.BEHIND),
+        (record(-50, -49), CRASHES_AT_TIMES, -50, Verdict.FALLEN),
+        (record(-90), CRASHES_AT_TIMES, -90, Verdict.FALLEN),
     ],
 )
 def test_verdicts(new, old, worst, expected):
@@ -71,6 +77,36 @@ def test_a_narrow_win_keeps_a_search_in_use_but_does_not_put_it_there(is_in_use)
     scores.records[[SEARCH, TRUSTED]] = torch.tensor([new, old], dtype=torch.float64)
     scores.results.fill_(520)
     assert scores.close_round([TRUSTED], is_in_use).search_is_earned == is_in_use
+
+
+def test_a_kept_step_that_proves_a_little_worse_is_taken_back_but_is_no_fall():
+    scores = Trials(1, torch.device("cpu"))
+    scores.begin(Spread(0.1, 0.5), 1, 0.2, False)
+    scores.records[[TRUSTED, trials.FORMER]] = torch.tensor([record(*[9, 11] * 5)] * 2, dtype=torch.float64)
+    scores.results.fill_(9)
+    ruling = scores.close_round([TRUSTED], False)
+    assert ruling.undo and ruling.fall is None and scores.figures()["trust_radius"] == approx(0.2)
+
+
+@pytest.mark.parametrize(("first_return", "falls"), [(10, 1), (0, 0)])
+def test_a_failure_that_an_earlier_trusted_actor_has_had_is_no_fall(first_return, falls):
+    scores = Trials(1, torch.device("cpu"))
+    for value in (first_return, 10):
+        scores.results.fill_(value)
+        scores.close_round([TRUSTED], False)
+    scores.records[TRUSTED] = torch.tensor(record(*[9, 11] * 5), dtype=torch.float64)  # as after a promotion
+    scores.results.fill_(0)
+    scores.close_round([CHALLENGER], False)
+    assert scores.falls == falls
+
+
+def test_an_mlp_that_cannot_fit_smooth_actions_says_so(monkeypatch):
+    monkeypatch.setattr("hotloop.agents.fmq.agent.SHORTEST_JUDGED", 20)
+    env, rng = bandit(lambda a: a), np.random.default_rng(0)
+    rough, smooth = (hl.record(lambda obs, size=size: rng.uniform(-size, size, 1), env, 9) for size in (1, 0.01))
+    trainer(None, small_fmq(critics=0), dataset=rough).pretrain(20)
+    with pytest.warns(HotloopWarning, match=r"vary by only 0.3%, so it will jitter.*imitation\(\)"):
+        trainer(None, small_fmq(critics=0), dataset=smooth).pretrain(20)
 
 
 def test_steps_that_change_nothing_grow_until_they_would_show():
@@ -138,7 +174,7 @@ def test_in_a_users_loop_a_harmful_challenger_is_charged_with_its_own_episodes(q
     with hl.Learner(
         UNIT, UNIT, settings, start_from=source, background=background, device="cpu", progress=False
     ) as learner:
-        with pytest.warns(HotloopWarning, match="It is undone"):
+        with pytest.warns(HotloopWarning, match="The step is undone"):
             for _ in range(12):
                 for number in range(6):
                     action = learner.act([time])
@@ -187,7 +223,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(trials, "FITTING_UPDATES", 20)
 
 
-@pytest.mark.filterwarnings("ignore:.*It is undone")
+@pytest.mark.filterwarnings("ignore:.*The step is undone")
 def test_a_poor_policy_improves_and_only_at_a_promotion(quick):
     run = pretrained(bandit(lambda a: -abs(a - 0.6)), -0.3, 0.1, network="residual", trust_radius=0.15, trials=True)
     means, changes = [run.policy.with_options().act_batch(OBS).mean()], [0]
@@ -204,7 +240,7 @@ def test_a_critic_that_misleads_does_no_harm(quick):
     env = bandit(lambda a: 1 + a if a < 0.35 else -5)
     run = pretrained(env, 0.0, 0.1, network="residual", trust_radius=2.0, trials=True, candidates=1)
     before = snapshot(run.agent.controller.actor)
-    with pytest.warns(HotloopWarning, match=r"A step of radius 2 took the return from [34]\.\d+ to -\d+.*It is undone"):
+    with pytest.warns(HotloopWarning, match=r"a step of radius 2, the return fell from [34]\.\d+ to -\d+.*is undone"):
         while not (row := run.train(4))["falls"]:
             assert run.steps < 100
     assert row["trust_radius"] == approx(2 / 3) and row["promotions"] == 0
@@ -220,7 +256,7 @@ def test_a_step_that_was_kept_by_luck_is_undone(quick):
         assert run.steps < 200
     assert run.policy.with_options(search=BestOfN(1)).act_batch(OBS).mean() > 0.2
     mood["pay"] = lambda a: -100 * abs(a)
-    with pytest.warns(HotloopWarning, match="The step that was kept last took the return"):
+    with pytest.warns(HotloopWarning, match="the step that was kept last, the return fell"):
         run.train(12)
     assert_same(run.agent.controller.actor.state_dict(), before)
 

@@ -11,6 +11,7 @@ from hotloop.agents.fmq.controller import FMQController
 from hotloop.flow.denoiser import Denoiser
 
 LONGEST_EPISODE = 10_000  # steps, past which a trial seems to wait in vain
+MOST_JITTER, LEAST_JITTER = 1.5, 0.01  # a ratio to the data's roughness, and a spread that is too small to matter
 
 
 def on_starting(s: Any, controller: FMQController) -> Iterator[str]:
@@ -36,6 +37,16 @@ def on_imitation(s: Any, flow: Any, action_range: tuple[Tensor, ...]) -> Iterato
         yield (
             f"A chunk has {flow.action_dim} numbers, and a layer of {min(s.hidden)} cannot take that much noise out "
             "of it, so the actions will stay noisy. Use network='residual', wider layers, or a shorter chunk."
+        )
+
+
+def on_jitter(spread: float, roughness: float) -> Iterator[str]:
+    """After an MLP's pretraining. `spread` is that of its next action within a state."""
+    if spread > max(MOST_JITTER * roughness, LEAST_JITTER):
+        yield (
+            f"In one state the policy's actions vary by {spread / 2:.1%} of their range, and from step to step the "
+            f"data's vary by only {roughness / 2:.1%}, so it will jitter. An MLP is too coarse for smooth actions, "
+            "such as joint targets. Use hl.FMQ.imitation(), with critics=2 for practice, or pretrain for longer."
         )
 
 

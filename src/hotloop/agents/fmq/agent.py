@@ -1,5 +1,6 @@
 """How FMQ learns: it imitates a dataset in one network pass, and then follows the critics' gradient."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -17,6 +18,7 @@ from hotloop.contract import (
     Agent,
     Clock,
     Metrics,
+    Offline,
     Run,
     Spec,
     Step,
@@ -46,6 +48,7 @@ from hotloop.values import soft_value
 
 LONGEST_WARMUP, LONGEST_ANNEALING = 5_000, 50_000  # updates
 DENOISER_ADAM: dict[str, Any] = {"betas": (0.9, 0.98), "max_grad_norm": 1.0}  # its gradients come in bursts
+SHORTEST_JUDGED = 1_000  # updates; a shorter pretraining is only a try, and its actor is not expected to fit
 FROM_NOISE = 0.75  # the share of a trial's rows that fit the very jump which a policy takes
 SPREAD_EVERY, SPREAD_BATCHES = 250, 4  # updates of pretraining between two measurements, and the batches in each
 
@@ -96,7 +99,7 @@ class FMQAgent(Agent):
             self.target, self.anchor = frozen_copy(self.controller.critics), frozen_copy(self.controller.actor)
         self.trials: Any = Trials(run.num_envs, run.device) if s.critics and s.trials and run.num_envs else None
         if self.controller.challenger is not None:
-            self.register_buffer("roughness", roughness_of(run.dataset).to(run.device))
+            self.register_buffer("roughness", _roughness(run.dataset).to(run.device))
         self.judges_episodes = self.trials is not None
         if self.trials is not None:
             self.former_actor, self.replay.return_steps = frozen_copy(self.controller.actor), self.trials.return_steps
@@ -166,6 +169,8 @@ class FMQAgent(Agent):
         may_search = self.controller.challenger is not None and self.has_rewards
         if may_search and (clock.steps % SPREAD_EVERY == 0 or clock.steps == clock.total):
             yield self.search_if_data_are_broad
+        if clock.steps == clock.total >= SHORTEST_JUDGED and not isinstance(self.actor.flow, Denoiser):
+            yield self.warn_of_jitter
 
     def offline_update(self) -> Metrics:
         s, controller = self.settings, self.controller
@@ -280,9 +285,17 @@ class FMQAgent(Agent):
 
     @on_host
     def search_if_data_are_broad(self) -> None:
-        spread = self._spread()
+        spread = self._spread(self.controller.critics.played, self.roughness)
         self.controller.spread.fill_(spread.within)
         self.controller.search_is_earned.fill_(spread.is_broad)
+
+    @on_host
+    def warn_of_jitter(self) -> None:
+        store = self.replay.dataset
+        assert store is not None
+        actions = store.fields.tensors["action"]
+        roughness = self.optimizer.ranks.all_reduce_mean(roughness_of(actions, store.lanes.flags != 0))
+        self._advise(advice.on_jitter(self._spread(actions.shape[1], math.inf).within, float(roughness)))
 
     @on_host
     def begin_online(self) -> None:
@@ -299,7 +312,7 @@ class FMQAgent(Agent):
         if self.trials is not None:
             polyak_update(self.actor, controller.actor)
             is_searching, size = bool(controller.search_is_earned), controller.critics.played
-            self.trials.begin(self._spread(), size, self.settings.trust_radius, is_searching)
+            self.trials.begin(self._spread(size, self.roughness), size, self.settings.trust_radius, is_searching)
 
     @on_host
     def judge(self) -> None:
@@ -315,11 +328,12 @@ class FMQAgent(Agent):
             polyak_update(controller.actor, self.former_actor)
         if ruling.promote or ruling.undo:
             polyak_update(self.anchor, controller.actor)
-        if ruling.fall is not None:
+        if ruling.undo or ruling.fall:
             polyak_update(self.actor, controller.actor)
+        if ruling.fall:
             self._warnings.once(
                 "undo" if ruling.undo else "fall",
-                f"{ruling.fall} It is undone, and the next step is smaller. The log's falls counts any more.",
+                f"{ruling.fall} The step is undone, and the next is smaller. The log's falls counts any more.",
             )
         controller.search_is_earned.fill_(ruling.search_is_earned)
         controller.arms.copy_(torch.tensor(trials.next_arms(can_search=self.settings.candidates > 1)))
@@ -384,14 +398,14 @@ class FMQAgent(Agent):
                 polyak_update(played, learning, self.averaging if self.settings.ema else 1.0)
 
     @torch.no_grad()
-    def _spread(self) -> Spread:
+    def _spread(self, entries: int, roughness: Tensor | float) -> Spread:
         """Over all ranks. It has its own random numbers, so pretraining is the same with and without trials."""
         controller, generator, found = self.controller, Rng(0, self.device).generator, []
         with eval_mode(controller):
             for _ in range(SPREAD_BATCHES):
                 batch = self.replay.draw_states(self.settings.batch_size, generator)
                 seen = self._perceived(batch, controller.encoder, False).obs
-                found.append(spread_of(controller.actor, seen, controller.critics.played, self.roughness, generator))
+                found.append(spread_of(controller.actor, seen, entries, roughness, generator))
         return Spread(*self.optimizer.ranks.all_reduce_mean(torch.stack(found).mean(0)).tolist())
 
     def _choose_networks_that_learn(self, run: Run) -> None:
@@ -434,6 +448,10 @@ class FMQAgent(Agent):
             self.rewards.update(reward, live)
             size = (self.rewards.variance + self.rewards.mean.square()).sqrt()
             self.controller.reward_scale.copy_(torch.where(size > 0, 1 / size, 1))
+
+
+def _roughness(dataset: Offline | None) -> Tensor:
+    return torch.tensor(1.0) if dataset is None else roughness_of(dataset.action, dataset.live)
 
 
 def _learns(network: nn.Module | None) -> bool:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hotloop.contract import Offline
 from hotloop.flow.networks import Actor
 from hotloop.trees import Tree
 
@@ -26,19 +25,19 @@ class Spread(NamedTuple):
 
 
 @torch.no_grad()
-def spread_of(actor: Actor, seen: Tree, played: int, roughness: Tensor, generator: torch.Generator) -> Tensor:
-    """The two numbers of a `Spread`, over the first `played` entries of a chunk.
+def spread_of(actor: Actor, seen: Tree, entries: int, roughness: Tensor | float, generator: torch.Generator) -> Tensor:
+    """The two numbers of a `Spread`, over the first `entries` of a chunk.
 
     An actor that fits badly is noisier than its data, so the first is at most their `roughness`.
     """
     features = actor.encoder(seen).repeat_interleave(_DRAWS, 0)
-    actions = actor.flow.sample(features, generator=generator)[:, :played]
+    actions = actor.flow.sample(features, generator=generator)[:, :entries]
     within = actions.unflatten(0, (-1, _DRAWS)).var(1).mean(1).sqrt()
-    return torch.stack([within.median().minimum(roughness), actions.var(0).mean().sqrt()])
+    return torch.stack([within.median().clamp(max=roughness), actions.var(0).mean().sqrt()])
 
 
-def roughness_of(dataset: Offline | None) -> Tensor:
+def roughness_of(action: Tensor, live: Tensor) -> Tensor:
     """The deviation that independent noise would need, to change the data's actions as much from step to step."""
-    if dataset is None or not (follows := dataset.live[1:] & dataset.live[:-1]).any():
-        return torch.tensor(1.0)
-    return (dataset.action.diff(dim=0)[follows].square().mean() / 2).sqrt()
+    if not (follows := live[1:] & live[:-1]).any():
+        return action.new_ones(())
+    return (action.diff(dim=0)[follows].square().mean() / 2).sqrt()

@@ -36,14 +36,16 @@ class Record(NamedTuple):
     episodes: float = 0.0
     mean: float = 0.0
     squares: float = 0.0  # of the returns' distances from their mean
+    lowest: float = 0.0
 
     def joined(self, returns: list[float]) -> "Record":
-        episodes, mean, squares = self
+        episodes, mean, squares, lowest = self
         for value in returns:
+            lowest = min(lowest, value) if episodes else value
             episodes, distance = episodes + 1, value - mean
             mean += distance / episodes
             squares += distance * (value - mean)
-        return Record(episodes, mean, squares)
+        return Record(episodes, mean, squares, lowest)
 
 
 class Verdict(Enum):
@@ -66,18 +68,30 @@ def normal_score(difference: float, variance: float, degrees: float) -> float:
     return math.copysign(math.sqrt((degrees - 0.5) * math.log1p(difference**2 / variance / degrees)), difference)
 
 
+def has_fallen(new: Record, old: Record) -> bool:
+    """It is measured against the spread of `old` alone, since a failure adds to that of `new`.
+
+    A failure of the kind that `old` has had too is no sign of a fall, so one of those is left out.
+    """
+    variance, episodes, mean = old.squares / (old.episodes - 1), new.episodes, new.mean
+    if new.lowest >= old.lowest - math.sqrt(variance):
+        if episodes == 1:
+            return False
+        episodes, mean = episodes - 1, (episodes * mean - new.lowest) / (episodes - 1)
+    return normal_score(mean - old.mean, variance * (1 / episodes + 1 / old.episodes), old.episodes - 1) < FALL
+
+
 def verdict(new: Record, old: Record, worst: float, only_clear_wins: bool = False) -> Verdict:
     """Whether the arm `new` is better than `old`.
 
     Rare failures hide in a few episodes, so it must still be ahead if its next one returns `worst`. A clear win,
-    as an early one must be, survives two. A fall is measured against the spread of `old` alone, since a failure adds
-    to its own.
+    as an early one must be, survives two.
     """
     if new.episodes < 1 or old.episodes < FEWEST_EPISODES:
         return Verdict.OPEN
-    gain, shares = new.mean - old.mean, 1 / new.episodes + 1 / old.episodes
-    if normal_score(gain, shares * old.squares / (old.episodes - 1), old.episodes - 1) < FALL:
+    if has_fallen(new, old):
         return Verdict.FALLEN
+    gain, shares = new.mean - old.mean, 1 / new.episodes + 1 / old.episodes
     degrees, is_last = new.episodes + old.episodes - 2, min(new.episodes, old.episodes) >= MOST_EPISODES
     score = normal_score(gain, shares * (new.squares + old.squares) / degrees, degrees)
     failures, least_score = (1, LIKELY) if is_last and not only_clear_wins else (2, CLEAR)
@@ -107,6 +121,7 @@ class Trials(DeviceModule, SharedByRanks):
     is_by_hand: Tensor  # whether the steps come from a user's own loop
     records: Tensor
     worst: Tensor  # the lowest return so far, or 0 if that is lower
+    known_failure: Tensor  # the lowest return that any trusted actor had before this round
     radius: Tensor
     first_radius: Tensor
     return_steps: Tensor
@@ -126,6 +141,7 @@ class Trials(DeviceModule, SharedByRanks):
         self.register_buffer("is_by_hand", torch.tensor(False, device=device), persistent=False)
         self.register_buffer("return_steps", torch.tensor(1, device=device))
         self.register_buffer("search_return", torch.full((), -math.inf, device=device))
+        self.register_buffer("known_failure", torch.full((), math.inf, device=device))
         self.register_buffer("records", torch.zeros(4, len(Record()), dtype=torch.float64, device=device))
 
     def begin(self, spread: Spread, size: int, radius: float | None, search_is_earned: bool) -> None:
@@ -173,6 +189,8 @@ class Trials(DeviceModule, SharedByRanks):
 
     def close_round(self, arms: list[int], search_is_earned: bool) -> Ruling:
         """Add its returns to the records of the `arms` that played them, and judge."""
+        if (trusted := self.record(TRUSTED)).episodes:
+            self.known_failure.clamp_(max=trusted.lowest)
         for returns in self.ranks.gather(self.results.tolist()):
             self.worst.clamp_(max=min(returns))
             for arm in set(arms):
@@ -184,8 +202,8 @@ class Trials(DeviceModule, SharedByRanks):
         search_is_earned = self._judge_search(search_is_earned)
         trusted, former = self.record(TRUSTED), self.record(FORMER)
         was_lucky = trusted.episodes >= MOST_EPISODES and former.episodes and trusted.mean < former.mean
-        if was_lucky or self._verdict(TRUSTED, FORMER) is Verdict.FALLEN:
-            return self._undo(search_is_earned)
+        if (is_a_fall := self._verdict(TRUSTED, FORMER) is Verdict.FALLEN) or was_lucky:
+            return self._undo(search_is_earned, is_a_fall)
         return self._judge_challenger(search_is_earned)
 
     def next_arms(self, can_search: bool) -> list[int]:
@@ -219,7 +237,7 @@ class Trials(DeviceModule, SharedByRanks):
 
         Only a clear win puts it to use, since the search that a policy will play is not quite the one that was tried.
         """
-        found = verdict(self.record(SEARCH), self.record(TRUSTED), float(self.worst), only_clear_wins=not is_earned)
+        found = self._verdict(SEARCH, TRUSTED, only_clear_wins=not is_earned)
         if found is Verdict.OPEN or self.verdicts < self.search_due:
             return is_earned
         self.search_due.copy_(self.verdicts + 2 if found is Verdict.BETTER else 4 * (self.verdicts + 1))
@@ -231,7 +249,7 @@ class Trials(DeviceModule, SharedByRanks):
         challenger, trusted, found = self.record(CHALLENGER), self.record(TRUSTED), self._verdict(CHALLENGER, TRUSTED)
         fall = None
         if found is Verdict.FALLEN:
-            fall = self._named_fall(f"A step of radius {float(self.radius):.2g}", challenger, trusted)
+            fall = self._named_fall(f"a step of radius {float(self.radius):.2g}", challenger, trusted)
         elif found is Verdict.BETTER:
             self.promotions.add_(1)
             self._set_record(FORMER, trusted)
@@ -252,12 +270,12 @@ class Trials(DeviceModule, SharedByRanks):
         self.search_due.clamp_(min=float(self.verdicts) + 2)
         return False
 
-    def _undo(self, search_is_earned: bool) -> Ruling:
+    def _undo(self, search_is_earned: bool, is_a_fall: bool) -> Ruling:
         former = self.record(FORMER)
-        fall = self._named_fall("The step that was kept last", self.record(TRUSTED), former)
+        fall = self._named_fall("the step that was kept last", self.record(TRUSTED), former) if is_a_fall else None
         self._set_record(TRUSTED, former)
         self._set_record(FORMER, Record())
-        self._new_trial(RADIUS_FACTORS[Verdict.FALLEN])
+        self._new_trial(RADIUS_FACTORS[Verdict.FALLEN if is_a_fall else Verdict.BEHIND])
         return Ruling(False, True, search_is_earned, fall)
 
     def _new_trial(self, factor: float) -> None:
@@ -269,10 +287,13 @@ class Trials(DeviceModule, SharedByRanks):
     def _named_fall(self, cause: str, fallen: Record, before: Record) -> str:
         self.falls.add_(1)
         episodes = f"{fallen.episodes:.0f} episode(s)"
-        return f"{cause} took the return from {before.mean:.4g} to {fallen.mean:.4g}, over {episodes}."
+        return f"With {cause}, the return fell from {before.mean:.4g} to {fallen.mean:.4g}, over {episodes}."
 
-    def _verdict(self, new: int, old: int) -> Verdict:
-        return verdict(self.record(new), self.record(old), float(self.worst))
+    def _verdict(self, new: int, old: int, only_clear_wins: bool = False) -> Verdict:
+        """A short record may have met no failure by luck, so those of earlier trusted actors count for it too."""
+        before = self.record(old)
+        before = before._replace(lowest=min(before.lowest, float(self.known_failure)))
+        return verdict(self.record(new), before, float(self.worst), only_clear_wins)
 
     def _set_record(self, arm: int, record: Record) -> None:
         self.records[arm] = torch.tensor(record, dtype=torch.float64)
