@@ -85,7 +85,7 @@ def test_a_kept_step_that_proves_a_little_worse_is_taken_back_but_is_no_fall():
     scores.records[[TRUSTED, trials.FORMER]] = torch.tensor([record(*[9, 11] * 5)] * 2, dtype=torch.float64)
     scores.results.fill_(9)
     ruling = scores.close_round([TRUSTED], False)
-    assert ruling.undo and ruling.fall is None and scores.figures()["trust_radius"] == approx(0.2)
+    assert ruling.undo and ruling.fall is None and scores.figures()["trust_radius"] == approx(0.17)
 
 
 @pytest.mark.parametrize(("first_return", "falls"), [(10, 1), (0, 0)])

@@ -56,9 +56,9 @@ class Verdict(Enum):
     FALLEN = "clearly worse"
 
 
-# A step that made no clear difference was too small to show. Luck alone often puts a challenger behind, so if that
-# shrank the radius, the steps would soon be too small for any trial to see.
-RADIUS_FACTORS = {Verdict.BETTER: 1.25, Verdict.NO_BETTER: 1.5, Verdict.BEHIND: 1.0, Verdict.FALLEN: 1 / 3}
+# A step that made no clear difference was too small to show. Luck alone often puts a challenger behind, so that
+# shrinks the radius only a little, or the steps would soon be too small for any trial to see.
+RADIUS_FACTORS = {Verdict.BETTER: 1.25, Verdict.NO_BETTER: 1.5, Verdict.BEHIND: 0.85, Verdict.FALLEN: 1 / 3}
 
 
 def normal_score(difference: float, variance: float, degrees: float) -> float:
