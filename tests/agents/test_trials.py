@@ -100,6 +100,15 @@ def test_a_failure_that_an_earlier_trusted_actor_has_had_is_no_fall(first_return
     assert scores.falls == falls
 
 
+def test_steps_that_never_show_stop_growing():
+    scores = Trials(1, torch.device("cpu"))
+    scores.begin(Spread(0.1, 0.5), 1, 0.1, False)
+    for arm in [TRUSTED] * 10 + [CHALLENGER] * 50:
+        scores.results.fill_(1)
+        scores.close_round([arm], False)
+    assert scores.verdicts == 5 and scores.figures()["trust_radius"] == approx(0.3)
+
+
 def test_an_mlp_that_cannot_fit_smooth_actions_says_so(monkeypatch):
     monkeypatch.setattr("hotloop.agents.fmq.agent.SHORTEST_JUDGED", 20)
     env, rng = bandit(lambda a: a), np.random.default_rng(0)

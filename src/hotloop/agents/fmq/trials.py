@@ -27,7 +27,8 @@ FITTING_UPDATES = 150  # that the challenger gets after each change of its targe
 STEP_PER_VARIANCE, LEAST_STEP = 5.0, 0.1
 RETURN_STEPS = 5  # of the critics' targets, unless the data are broad, and so far from what the policy will do
 FULL_RATE_RADIUS = 0.6  # a smaller step is fitted at a lower rate, or the optimiser's noise would outweigh it
-LARGEST_RADIUS, SMALLEST_SHARE = 3.0, 0.25  # the last is of the first radius
+LARGEST_RADIUS = 3.0
+SMALLEST_SHARE, LARGEST_SHARE = 0.25, 3.0  # of the first radius; further out, the critics have seen too few actions
 
 
 class Record(NamedTuple):
@@ -280,7 +281,8 @@ class Trials(DeviceModule, SharedByRanks):
 
     def _new_trial(self, factor: float) -> None:
         first = float(self.first_radius)
-        self.radius.mul_(factor).clamp_(SMALLEST_SHARE * first, max(first, LARGEST_RADIUS))
+        largest = max(first, min(LARGEST_SHARE * first, LARGEST_RADIUS))
+        self.radius.mul_(factor).clamp_(SMALLEST_SHARE * first, largest)
         self.fitting.zero_()
         self._set_record(CHALLENGER, Record())
 
