@@ -124,6 +124,19 @@ class Controller(Module, ABC):
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
         """The expected discounted return of each row, in the environment's reward units."""
 
+    def action_values(
+        self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None, action: Tree = None
+    ) -> Tensor:
+        """For `Policy.q_values`, in the environment's reward units: [rows, actions], or with `action`, [rows]."""
+        raise SettingError("This policy has no Q-function, as DQN, SAC and FMQ have. Use value(obs).")
+
+    def action_probabilities(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tree:
+        """For `Policy.probabilities`: those of each part of the action when it explores, [rows, ...]."""
+        raise SettingError(
+            "This policy gives no probabilities, as PPO, DQN and BC do for discrete actions. "
+            "To see how it varies, draw actions from with_options(deterministic=False)."
+        )
+
     def needs_plan(self, carry: Tree, first: Tensor) -> Tensor:
         """Which rows have no planned step left."""
         raise NotImplementedError
@@ -223,8 +236,9 @@ class Agent(Module, ABC):
         """For a subclass of a built-in agent: the rewards [num_envs] to learn from. The log keeps the true ones."""
         return step.reward
 
-    def reward_to_learn(self, step: Step) -> Tensor:
-        return checked_result(self.shape_reward(step), step.reward.shape, "shape_reward").float()
+    def reward_to_learn(self, step: Step, clip: float | None = None) -> Tensor:
+        reward = checked_result(self.shape_reward(step), step.reward.shape, "shape_reward").float()
+        return reward if clip is None else reward.clamp(-clip, clip)
 
 
 def checked_result(result: Any, shape: tuple[int, ...], method: str) -> Tensor:
@@ -269,7 +283,7 @@ class Settings(Checked):
 
     default_num_envs: ClassVar[int] = 1
     pretrains_unasked: ClassVar[bool] = True  # whether the command line pretrains before steps, if given no length
-    learning_only: ClassVar[tuple[str, ...]] = ()  # settings that may hold code, but that a policy does not need
+    learning_only: ClassVar[tuple[str, ...]] = ("lr",)  # settings that may hold code, but that a policy does not need
     only_at_start: ClassVar[tuple[str, ...]] = ()  # settings whose change could do nothing for a run that is resumed
     inputs_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that say what the weights read, and so cannot change
     units_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that come with saved weights, unless they are given

@@ -14,6 +14,7 @@ from hotloop.errors import FieldError
 
 __all__ = [
     "clipped_surrogate",
+    "clipped_value_loss",
     "conservative_penalty",
     "expectile_loss",
     "generalized_advantages",
@@ -122,7 +123,7 @@ def project_distribution(values: Tensor, masses: Tensor, low: float, high: float
     return projected.scatter_add(1, index + 1, masses * share_above)
 
 
-def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float | Tensor) -> Tensor:
     """PPO's objective for each row, to be maximised (Schulman et al., 2017, equation 7).
 
     Args:
@@ -131,7 +132,22 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
         clip: How far from 1 the ratio is rewarded for moving.
     """
     _require_shapes("clipped_surrogate", 1, ratio=ratio, advantage=advantage)
-    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    clipped = ratio.clamp(1 - clip, 1 + clip)  # type: ignore[arg-type]
+    return torch.minimum(ratio * advantage, clipped * advantage)
+
+
+def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
+    """Each row's squared error, which gains nothing from a value that moves further than `clip` from the old one.
+
+    Args:
+        value: [rows]: the critic's value now.
+        old_value: [rows]: its value when the step was taken.
+        target: [rows].
+        clip: In the units of those three (Engstrom et al., 2020, section 3).
+    """
+    _require_shapes("clipped_value_loss", 1, value=value, old_value=old_value, target=target)
+    clipped = old_value + (value - old_value).clamp(-clip, clip)
+    return torch.maximum((value - target).square(), (clipped - target).square())
 
 
 def generalized_advantages(

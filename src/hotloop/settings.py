@@ -7,6 +7,7 @@ import difflib
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
@@ -49,9 +50,12 @@ Count: TypeAlias = Annotated[int, Range(1)]
 NonNegative: TypeAlias = Annotated[float, Range(0)]
 Positive: TypeAlias = Annotated[float, Range(0, above=True)]
 Fraction: TypeAlias = Annotated[float, Range(0, 1)]
+Schedule: TypeAlias = Callable[[float], float]  # from a run's progress, which goes from 0 to 1
+Rate: TypeAlias = NonNegative | Schedule
 # A string takes the place of the description that would be put together from the type.
 Widths: TypeAlias = Annotated[tuple[Count, ...], "a list or a tuple of layer widths, such as (64, 64)"]
 Keys: TypeAlias = Annotated[tuple[str, ...], Range(1), "a list or a tuple of observation keys, such as ('state',)"]
+InfoKeys: TypeAlias = Annotated[tuple[str, ...], "a list or a tuple of keys of info, such as ('distance',)"]
 
 
 class Checked:
@@ -85,8 +89,14 @@ def plain_type(hint: Any) -> Any:
 
 
 def takes_code(hint: Any) -> bool:
-    """Whether the setting is a function, which no file or flag can give."""
-    return any(get_origin(kind) is Callable for kind in alternatives(hint))
+    """Whether the setting can only be a function, which no file or flag can give."""
+    return all(get_origin(kind) is Callable for kind in alternatives(hint) if kind is not NoneType)
+
+
+def without_code(hint: Any) -> Any:
+    """The alternatives that a file or a flag can give, if there are any."""
+    plain = [kind for kind in alternatives(hint) if get_origin(kind) is not Callable]
+    return hint if takes_code(hint) or len(plain) == len(alternatives(hint)) else functools.reduce(operator.or_, plain)
 
 
 def require_valid(name: str, value: object, hint: Any) -> None:

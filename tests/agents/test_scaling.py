@@ -78,7 +78,7 @@ def test_a_run_resumes_with_the_values_that_it_had_even_if_the_rule_changes(tmp_
     run.train(5000)
     run.save(tmp_path)
     assert json.dumps(run.policy.to_json()).count('"minibatch_size": 256') == 1
-    monkeypatch.setattr("hotloop.agents.ppo.MINIBATCH_ROWS_PER_ENV", 8)
+    monkeypatch.setattr("hotloop.agents.ppo.settings.MINIBATCH_ROWS_PER_ENV", 8)
     resumed = hl.Trainer.load(tmp_path, algorithm=hl.PPO(hidden=(8,)) if passed_again else None, progress=False)
     run.train(), resumed.train()
     assert_same(resumed.agent.state_dict(), run.agent.state_dict())

@@ -35,7 +35,7 @@ from hotloop.optim import Adam, Optimizer, linear
 from hotloop.replay.samplers import Uniform
 from hotloop.replay.store import FrozenStore, Store
 from hotloop.replay.windows import frame_stack
-from hotloop.settings import Count, NonNegative, Positive, Widths, fill_defaults, suggesting_names
+from hotloop.settings import Count, NonNegative, Positive, Rate, Widths, fill_defaults, suggesting_names
 from hotloop.spaces.structure import example_of, is_image, space_tree, stacked_space
 from hotloop.system.seeds import Rng, derive_seed
 from hotloop.trees import Tree, tree_leaves, tree_map
@@ -50,7 +50,7 @@ MEASURED_ROWS = 8192  # give the statistics of observations and actions
 class BC(Settings):
     """Behaviour cloning, for any action space. A setting left at None is chosen to suit the observations."""
 
-    lr: NonNegative | None = None
+    lr: Rate | None = None
     """Adam's rate at the start: 1e-3, or 3e-4 with images."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over the run."""
@@ -159,6 +159,10 @@ class BCController(Controller):
             obs = carry = push_frame(carry, obs, first)
         action = self.distribution.choose(only_legal(self(obs), legal), generator if explore else None)
         return Decision(self.action_units.restore(action), carry)
+
+    def action_probabilities(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tree:
+        outputs = self(obs if carry is None else push_frame(carry, obs, first))
+        return self.distribution.probabilities(only_legal(outputs, legal))
 
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
         raise SettingError("A cloned policy has no critic, and so no value. Use hl.evaluate to measure its return.")

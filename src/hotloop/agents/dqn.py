@@ -3,8 +3,9 @@
 On a dataset alone it adds the penalty of conservative Q-learning (Kumar et al., 2020).
 """
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -29,7 +30,7 @@ from hotloop.contract import (
     checked_result,
     settings_for_run,
 )
-from hotloop.errors import warn
+from hotloop.errors import SettingError, warn
 from hotloop.graphs.cuda import concurrently
 from hotloop.losses import conservative_penalty, quantile_loss, td_loss, td_target
 from hotloop.module import Module
@@ -40,6 +41,7 @@ from hotloop.nets.mlp import MLP, CustomHead, HeadFactory
 from hotloop.nets.modes import eval_mode
 from hotloop.nets.normalizers import FeatureMoments, ObservationNormalizer, SparingMoments
 from hotloop.optim import Adam, Optimizer, frozen_copy, linear, polyak_update, updates_due
+from hotloop.optim.schedules import first_value, value_at
 from hotloop.replay.hindsight import Hindsight
 from hotloop.replay.transitions import Transitions
 from hotloop.settings import (
@@ -49,6 +51,8 @@ from hotloop.settings import (
     Fraction,
     NonNegative,
     Positive,
+    Rate,
+    Schedule,
     WholeNumber,
     Widths,
     fill_defaults,
@@ -67,7 +71,7 @@ DIVERGED = 10  # times the largest value that the rewards allow
 class DQN(Settings):
     """Deep Q-learning for Discrete actions. A setting left at None is chosen to suit the observations."""
 
-    lr: NonNegative | None = None
+    lr: Rate | None = None
     """Adam's rate at the start: 1e-3, or 2.5e-4 with images."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over the run."""
@@ -105,12 +109,16 @@ class DQN(Settings):
     """The share of random actions in the end."""
     epsilon_fraction: Fraction = 0.2
     """The part of the run over which that share falls."""
+    epsilon: Schedule | None = None
+    """A function from progress to that share, in the place of those three."""
     huber_delta: Positive | None = None
     """Where the loss turns from squared to linear. None keeps it squared."""
     max_grad_norm: Positive | None = 10.0
     """The limit on the gradient's norm."""
     reward_scale: Positive = 1.0
     """Multiplies rewards for learning. Returns and values are still reported unscaled."""
+    reward_clip: Positive | None = None
+    """Learn from rewards that are clipped to this size, before that scale. The log keeps the true ones."""
     quantiles: Count | None = None
     """Learn this many quantiles of the return instead of its mean."""
     normalize_observations: bool | None = None
@@ -131,8 +139,13 @@ class DQN(Settings):
     """A function from the numbers of features and outputs to a module, in the place of the MLP after the encoder."""
 
     pretrains_unasked: ClassVar = False
-    learning_only: ClassVar = ("hindsight",)
+    learning_only: ClassVar = ("lr", "epsilon", "hindsight")
     units_of_weights: ClassVar = ("reward_scale",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.hindsight and self.reward_clip:
+            raise SettingError("reward_clip does not reach the rewards that hindsight computes. Clip in its reward=.")
 
     def abilities(self, has_rewards: bool) -> Abilities:
         return Abilities(takes_dataset=True, pretrains=True, relabels_goals=bool(self.hindsight))
@@ -255,6 +268,21 @@ class DQNController(Controller):
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
         return only_legal(self._q_values(obs, carry, first)[0], legal).amax(1) / self.reward_scale
 
+    def action_values(
+        self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None, action: Tree = None
+    ) -> Tensor:
+        q = self._q_values(obs, carry, first)[0] / self.reward_scale
+        q = q if legal is None else torch.where(legal, q, -math.inf)
+        return q if action is None else _of_action(q, action)
+
+    def action_probabilities(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tree:
+        if type(self).explore is not DQNController.explore:
+            raise SettingError("This policy explores by a rule of its own. Define action_probabilities beside explore.")
+        q = self.action_values(obs, carry, first, legal)
+        allowed = torch.ones_like(q) if legal is None else legal.float()
+        greedy = torch.zeros_like(q).scatter(1, q.argmax(1, keepdim=True), 1.0)
+        return torch.lerp(greedy, allowed / allowed.sum(1, keepdim=True), self.epsilon.clamp(max=1))
+
     def _q_values(self, obs: Tree, carry: Tree, first: Tensor) -> tuple[Tensor, Tree]:
         if carry is not None:
             obs = carry = push_frame(carry, obs, first)
@@ -275,22 +303,27 @@ class DQNAgent(Agent):
         self.to(run.device)
         self.target = self.controller.network.make_target()
         self.optimizer = self.make_optimizer()
-        self.replay = transition_replay(self.settings, spec, run)
+        self.replay = transition_replay(self.settings, spec, _with_clipped_rewards(run, self.settings.reward_clip))
         self.survey = Survey(self.controller.network.normalizer, self.replay.online, self.replay.dataset)
         self._warned_of_divergence = False
+        if self.settings.epsilon is not None:
+            self.controller.epsilon.fill_(first_value("epsilon", self.settings.epsilon))
 
     def make_optimizer(self) -> Optimizer:
         return Adam(self.named_parameters(), self.settings.lr, max_grad_norm=self.settings.max_grad_norm)
 
     def observe(self, step: Step) -> None:
-        self.replay.observe(step._replace(reward=self.reward_to_learn(step)))
+        self.replay.observe(step._replace(reward=self.reward_to_learn(step, self.settings.reward_clip)))
 
     def interrupt(self) -> None:
         self.replay.interrupt()
 
     def anneal(self, clock: Clock) -> None:
         s = self.settings
-        epsilon = linear(s.epsilon_start, s.epsilon_end, s.epsilon_fraction * clock.total, clock.steps)
+        if s.epsilon is None:
+            epsilon = linear(s.epsilon_start, s.epsilon_end, s.epsilon_fraction * clock.total, clock.steps)
+        else:
+            epsilon = value_at("epsilon", s.epsilon, clock.steps / clock.total)
         self.controller.epsilon.fill_(epsilon)
         if updates_due(clock, s.learning_starts, s.updates_per_step):
             lr = self.optimizer.first_lr
@@ -381,6 +414,12 @@ class DQNAgent(Agent):
         self.replay.check_goal_rewards()
         schedules = {"epsilon": float(self.controller.epsilon), "lr": float(self.optimizer.lr)}
         return q | schedules | ({"beta": self.replay.beta} if s.prioritized else {})
+
+
+def _with_clipped_rewards(run: Run, clip: float | None) -> Run:
+    if clip is None or run.dataset is None or run.dataset.reward is None:
+        return run
+    return replace(run, dataset=run.dataset._replace(reward=run.dataset.reward.clamp(-clip, clip)))
 
 
 def _of_action(q: Tensor, action: Tensor) -> Tensor:

@@ -132,6 +132,12 @@ class FlashSACController(Controller):
         action = self.distribution.mode(self.actor(features, False)[0])
         return self.q_values(features, action).amin(0) * self.reward_divisor
 
+    def action_values(
+        self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None, action: Tree = None
+    ) -> Tensor:
+        features = self.encoder(self.inputs(obs if self.frame_stack == 1 else push_frame(carry["frames"], obs, first)))
+        return self.q_values(features, action).amin(0) * self.reward_divisor
+
     def inputs(self, obs: Tree) -> Tree:
         return self.normalizer(obs) if self.frame_stack == 1 else join_frames(self.normalizer(obs))
 

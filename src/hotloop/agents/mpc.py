@@ -43,9 +43,9 @@ from hotloop.settings import (
     DefaultCount,
     DefaultNumber,
     Fraction,
-    NonNegative,
     Positive,
     Range,
+    Rate,
     WholeNumber,
     Widths,
     fill_defaults,
@@ -84,7 +84,7 @@ class MPC(Settings):
     """Each member's layer widths."""
     ensemble: Count = 5
     """Members of the ensemble."""
-    lr: NonNegative = 2e-3
+    lr: Rate = 2e-3
     """Adam's rate at the start."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over pretraining, and again over the run."""

@@ -47,6 +47,7 @@ from hotloop.settings import (
     Fraction,
     NonNegative,
     Positive,
+    Rate,
     WholeNumber,
     Widths,
     fill_defaults,
@@ -66,7 +67,7 @@ IMAGE_DEFAULTS: dict[str, Any] = {"lr": 2.5e-4, "batch_size": 64, "capacity": 10
 class SAC(Settings):
     """Soft actor-critic for bounded Box actions. A setting left at None is chosen to suit the task."""
 
-    lr: NonNegative | None = None
+    lr: Rate | None = None
     """Adam's rate at the start: 2e-3, or 2.5e-4 with images."""
     lr_decay: bool = True
     """Lower the rate to 0 over the last quarter of the run. The flash recipe halves it along a cosine."""
@@ -121,7 +122,7 @@ class SAC(Settings):
     recipe: Literal["plain", "flash"] = "plain"
     """flash is FlashSAC's networks and update. hl.SAC.flash() also gives its published settings."""
 
-    learning_only: ClassVar = ("hindsight",)
+    learning_only: ClassVar = ("lr", "hindsight")
     only_at_start: ClassVar = ("initial_temperature",)
 
     presets: ClassVar = ("flash",)
@@ -226,6 +227,12 @@ class SACController(Controller):
         """The lowest critic's value of the greedy action. It includes the entropy's bonus for the later steps."""
         features = self.encoder(self.inputs(obs if carry is None else push_frame(carry, obs, first)))
         return q_values(self.critics, features, self.distribution.mode(self.actor(features))).amin(0)
+
+    def action_values(
+        self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None, action: Tree = None
+    ) -> Tensor:
+        features = self.encoder(self.inputs(obs if carry is None else push_frame(carry, obs, first)))
+        return q_values(self.critics, features, action).amin(0)
 
     def inputs(self, obs: Tree) -> Tree:
         """What the encoder reads, from observations or from stacks of them."""

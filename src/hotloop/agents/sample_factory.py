@@ -80,7 +80,13 @@ def read_sample_factory(path: Path, button_groups: Sequence[int] | None) -> tupl
     parts = [Discrete(buttons + 1) for buttons in groups]
     spec = Spec(Box(0, 255, DOOM_FRAME, np.uint8), parts[0] if len(parts) == 1 else Tuple(parts))
     memory_size = config.get("rnn_size") if recurrent else None
-    settings = PPO(hidden=(), recurrent=recurrent, memory_size=memory_size, normalize_pixels=bool(statistics[_PIXELS]))
+    settings = PPO(
+        hidden=(),
+        recurrent=recurrent,
+        memory_size=memory_size,
+        normalize_pixels=bool(statistics[_PIXELS]),
+        frame_stack=1,
+    )
     with seeded(0):
         controller: Any = settings.controller(spec)
     try:

@@ -24,7 +24,7 @@ from hotloop.cli.resuming import Saved, holds_run
 from hotloop.cli.train import Train
 from hotloop.errors import HotloopError, SettingError, warn
 from hotloop.io.paths import user_path
-from hotloop.settings import DefaultCount, DefaultNumber, alternatives, declarations
+from hotloop.settings import DefaultCount, DefaultNumber, alternatives, declarations, without_code
 from hotloop.training.progress import say
 
 _DESCRIPTION = "GPU-first reinforcement learning."
@@ -73,7 +73,9 @@ def _unchecked(algorithm: type) -> type:
     flags: list[tuple[str, Any, Any]] = []
     for name, hint in hints.items():
         default = getattr(algorithm, name, None)
-        if hint is not bool and bool in alternatives(hint):
+        if without_code(hint) is not hint:
+            flags.append((name, without_code(hint), default))
+        elif hint is not bool and bool in alternatives(hint):
             flags.append((name, bool, False))
         elif isinstance(default, DefaultCount | DefaultNumber):  # tyro's cache would confuse it with an equal number
             flags.append((name, hint, default.real))

@@ -63,7 +63,7 @@ class Options(Reading):
     steps: WholeNumber | None = None
     """Environment steps to train for: 100000 or 1000 for each environment, whichever is more. 0 only pretrains."""
     preset: str | None = None
-    """Other defaults for the algorithm's settings: imitation or published for fmq, and flash for sac."""
+    """Other defaults for the algorithm's settings: imitation or published for fmq, flash for sac, and rsl_rl for ppo."""
     num_envs: Count | None = None
     """Parallel environments in each rank. None takes the algorithm's own number."""
     dataset: str | None = None
@@ -88,6 +88,8 @@ class Options(Reading):
     """Carry on with the run in --run-dir, or start it if it has no checkpoint. Settings may change."""
     log_every: Count | None = None
     """Steps between rows of the log. None gives about 100 rows."""
+    log_info: tuple[str, ...] = ()
+    """Keys of the environment's info, whose means go into the log."""
     checkpoint_every: WholeNumber | None = None
     """Steps or updates between checkpoints: a tenth of each phase. 0 saves only at its end."""
     eval_every: Count | None = None

@@ -23,7 +23,7 @@ from hotloop.training.options import PYTHON_OBJECT
 from hotloop.training.progress import say
 
 _FOR_THE_TRAINER = (
-    *("seed", "run_dir", "log_every", "eval_every", "eval_episodes", "tensorboard", "progress"),
+    *("seed", "run_dir", "log_every", "log_info", "eval_every", "eval_episodes", "tensorboard", "progress"),
     *("device", "capture", "compile", "precision", "deterministic", "image_layout"),
 )
 
@@ -112,7 +112,7 @@ class Recipe:
         else:
             options |= {"dataset": dataset, "validation": validation, "start_from": self.options.start_from}
             trainer = Trainer(env, self.algorithm, **options)
-        resolved = {"steps": steps, "pretrain_updates": updates, "num_envs": trainer.engine.num_envs or None}
+        resolved = {"steps": steps, "pretrain_updates": updates, "num_envs": trainer.engine.copies or None}
         trainer.extra_config = self.config() | resolved
         choose_threads(trainer.policy, self.options.threads)
         return trainer

@@ -1,8 +1,10 @@
 """The contract that every environment meets, in the environment's own units."""
 
 import copy
+import difflib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -46,6 +48,9 @@ class TensorEnv(ABC):
     reuses_outcome: bool = False  # True promises the same tensors from every step, which saves copying them
     capturable: bool = False  # True promises that `step` keeps to the rules of a CUDA graph, and can be compiled
     overlaps: bool = False  # True where `send` starts the simulators in other processes or threads, and returns
+    info: Mapping[str, Any] = MappingProxyType({})  # for `log_info`: the latest step's tensors, [num_envs] or scalar
+    agents_per_copy: int = 1  # above 1, that many consecutive rows are the agents of one simulator
+    is_evaluated: bool = False  # set from before the `reset` of an evaluation until its end
     _lacks_finals = False
 
     @abstractmethod
@@ -60,6 +65,16 @@ class TensorEnv(ABC):
 
     def collect(self) -> Outcome:
         return self.step(self._sent)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every simulator, between two steps. A batched simulator is called once, and so gives one
+        result. An attribute that is no method is read instead.
+        """
+        return [call_outermost(self.call_targets(), name, args, kwargs)]
+
+    def call_targets(self) -> list[Any]:
+        """Where `call` looks for a batched simulator's method. An adapter lists what it wraps, from the outside in."""
+        return [self]
 
     def state_dict(self) -> dict[str, Any] | None:
         """All that the running episodes depend on, as tensors, arrays and JSON values; or None if unknown."""
@@ -81,6 +96,28 @@ class TensorEnv(ABC):
                 "then bootstrap from a state that is one step early; terminations are unaffected. "
                 "If the simulator has a setting for final observations, or another autoreset mode, use that."
             )
+
+
+def copies_in(env: TensorEnv) -> int:
+    """How many simulators there are, which is what a user gives as `num_envs`."""
+    return env.num_envs // env.agents_per_copy
+
+
+def call_outermost(layers: Iterable[Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`TensorEnv.call` for one simulator, on the first of its `layers` that has the name."""
+    for layer in (layers := list(layers)):
+        if hasattr(layer, name):
+            member = getattr(layer, name)
+            if not callable(member) and (args or kwargs):
+                raise EnvError(f"The environment's {name} is no method. To change it, give the environment a method.")
+            return member(*args, **kwargs) if callable(member) else member
+    raise no_such_method(name, [known for layer in layers for known in dir(layer)])
+
+
+def no_such_method(name: str, known: Iterable[str] = ()) -> EnvError:
+    nearest = difflib.get_close_matches(name, [each for each in known if not each.startswith("_")], 1)
+    remedy = f"Did you mean {nearest[0]!r}?" if nearest else "Define it in the environment, or in a wrapper."
+    return EnvError(f"The environment has no method {name!r}. {remedy}")
 
 
 def check_start(env: TensorEnv, start: Any, values: bool = True) -> tuple[Tree, Tensor | None]:

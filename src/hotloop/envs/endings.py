@@ -22,6 +22,7 @@ class Endings:
         self.over, self.success = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
         self.any_over = False
         self.was_over = np.zeros(num_envs, bool)  # at the step before, which looked like a lost life
+        self.goes_on: np.ndarray | None = None  # from an adapter that knows which of its ends are only lost lives
         self.reports = np.full((2, num_envs), math.nan)  # a recording wrapper's return and length
         self.lives, self.has_lives = np.zeros(num_envs), False
         self._lives_before, self._lost_a_life = np.zeros(num_envs), np.zeros(num_envs, bool)
@@ -33,6 +34,8 @@ class Endings:
 
     def update(self, terminated: np.ndarray, truncated: np.ndarray, success: np.ndarray) -> None:
         np.logical_or(terminated, truncated, out=self.over)
+        if self.goes_on is not None:
+            self.over &= ~self.goes_on
         self.any_over = bool(np.count_nonzero(self.over))
         if self.any_over:
             np.copyto(self.success, success, where=self.over)

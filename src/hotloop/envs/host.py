@@ -106,6 +106,10 @@ class HostEnv(TensorEnv):
         self._collect()
         self.endings.update(self.host.terminated, self.host.truncated, self.host.success)
 
+    def infos_of_step(self) -> list[tuple[Any, np.ndarray]]:
+        """The latest step's infos, as dicts of columns or lists of dicts, each with the rows that it speaks of."""
+        return []
+
     def simulator_method(self, name: str) -> Callable[..., Any] | None:
         """A method of one of the simulators, to be called in this process. None if there is none within reach."""
         return None

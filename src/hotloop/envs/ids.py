@@ -11,6 +11,8 @@ from hotloop.errors import EnvError
 
 _OGBENCH = re.compile(r"(visual-)?((point|ant|humanoid)maze|antsoccer|cube|scene|puzzle|powderworld|online)-")
 _OLDER_ATARI = re.compile(r"(?P<game>[A-Z]\w+?)(NoFrameskip)?-v[04]")
+ATARI_NAMESPACES = {"cleanrl": "atari-cleanrl", "dopamine": "atari-dopamine", "atari-100k": "atari-100k"}
+MISSING_ATARI = 'Atari needs the atari extra. In the hotloop folder, run: pip install ".[atari]"'
 
 
 class FormerId(str):
@@ -31,22 +33,29 @@ def registered(name: str) -> str:
 
 def is_atari(name: str) -> bool:
     """Of an id that is `registered`."""
+    if name.startswith(("ALE/", *(f"{namespace}/" for namespace in ATARI_NAMESPACES.values()))):
+        return True
     entry_point = str(gym.registry[name].entry_point) if name in gym.registry else ""
-    is_older = entry_point.startswith("ale_py") and _newer_atari(name) in gym.registry
-    return name.startswith("ALE/") or is_older or ("NoFrameskip-v" in name and not entry_point)
+    is_older = entry_point.startswith("ale_py") and bool(_OLDER_ATARI.fullmatch(name))
+    return is_older or ("NoFrameskip-v" in name and not entry_point)
 
 
-def make_atari(name: str, count: int) -> VectorEnv:
-    """ALE's own preprocessing, with game scores as rewards, and single frames so that each is stored once."""
+def parsed_atari(name: str) -> tuple[str, str] | None:
+    """An id's game and protocol. Each of ALE's own ids has the protocol whose source uses it."""
+    namespace, _, game = name.rpartition("/")
+    for protocol, own_namespace in ATARI_NAMESPACES.items():
+        if namespace == own_namespace:
+            return game.removesuffix("-v5"), protocol
+    if older := _OLDER_ATARI.fullmatch(name):
+        return older["game"], "cleanrl" if name.endswith("-v4") else "dopamine"
+    return (game.removesuffix("-v5"), "dopamine") if namespace == "ALE" else None
+
+
+def make_former_atari(name: str, count: int) -> VectorEnv:
+    """What an id meant in format 1: ALE's own preprocessing, with game scores as rewards, and single frames."""
     try:
         importlib.import_module("ale_py")
     except ImportError:
-        raise EnvError('Atari needs the atari extra. In the hotloop folder, run: pip install ".[atari]"') from None
+        raise EnvError(MISSING_ATARI) from None
     own = {"stack_num": 1, "reward_clipping": False, "autoreset_mode": AutoresetMode.SAME_STEP}
-    if not name.startswith("ALE/"):
-        own["repeat_action_probability"] = gym.spec(name).kwargs["repeat_action_probability"]
-    return gym.make_vec(_newer_atari(name), count, **own)  # type: ignore[arg-type]
-
-
-def _newer_atari(name: str) -> str:
-    return f"ALE/{older['game']}-v5" if (older := _OLDER_ATARI.fullmatch(name)) else name * name.startswith("ALE/")
+    return gym.make_vec(name, count, **own)  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """The infos of a vector environment, which come as a dict of columns or as a list of dicts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,3 +37,41 @@ def read_column(info: Any, key: str, target: np.ndarray, rows: np.ndarray) -> bo
     found = {i: x for i, value in each.items() if (x := (as_success if are_flags else as_figure)(value)) is not None}
     target[list(found)] = list(found.values())
     return bool(found)
+
+
+def entries_under(info: Any, key: str, rows: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The name and the values of each entry that `key` stands for, with those of the `rows` that have it.
+
+    A slash in the key goes into a nested dict, and a key that names a dict stands for all that it holds.
+    """
+    names = names_in(info)
+    if key in names:
+        yield from _entries(key, *column(info, key, rows))
+        return
+    for name in (name for name in names if key.startswith(f"{name}/")):
+        inner, inner_rows = column(info, name, rows)
+        for path, values, given in entries_under(inner, key.removeprefix(f"{name}/"), inner_rows):
+            yield f"{name}/{path}", values, given
+
+
+def names_in(info: Any) -> list[str]:
+    """The keys of a dict of columns, without its masks, or of a list of dicts. Anything else has none."""
+    if isinstance(info, Mapping):
+        return [key for key in info if isinstance(key, str) and not (key.startswith("_") and key[1:] in info)]
+    dicts = [each for each in info if isinstance(each, Mapping)] if isinstance(info, list | tuple) else []
+    return list(dict.fromkeys(key for each in dicts for key in each if isinstance(key, str)))
+
+
+def column(info: Any, name: str, rows: Any) -> tuple[Any, Any]:
+    """The values under one of `names_in(info)`, and those of the `rows` that have one."""
+    if isinstance(info, Mapping):
+        return info[name], rows & info[f"_{name}"] if f"_{name}" in info else rows
+    given = [isinstance(each, Mapping) and name in each for each in info]
+    return [each[name] if is_given else None for each, is_given in zip(info, given, strict=True)], rows & given
+
+
+def _entries(name: str, values: Any, rows: Any) -> Iterator[tuple[str, Any, Any]]:
+    if not isinstance(values, Mapping) and not names_in(values):
+        yield name, values, rows
+    for inner in names_in(values):
+        yield from _entries(f"{name}/{inner}", *column(values, inner, rows))

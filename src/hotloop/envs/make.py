@@ -9,12 +9,14 @@ import gymnasium as gym
 import torch
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from hotloop.envs.base import TensorEnv
+from hotloop.envs.atari import Atari
+from hotloop.envs.base import TensorEnv, copies_in
 from hotloop.envs.classic import TASKS
 from hotloop.envs.doom import Doom, is_doom
-from hotloop.envs.ids import FormerId, is_atari, make_atari, registered
+from hotloop.envs.ids import FormerId, is_atari, make_former_atari, registered
 from hotloop.envs.maniskill import ManiSkillAdapter, is_maniskill
 from hotloop.envs.origin import is_a
+from hotloop.envs.parallel import ParallelEnvs, is_pettingzoo
 from hotloop.envs.playground import PlaygroundAdapter, is_playground
 from hotloop.envs.pools import PoolAdapter, is_pool
 from hotloop.envs.sb3 import Sb3Adapter, is_sb3
@@ -27,12 +29,12 @@ from hotloop.system.devices import DeviceLike, resolve_device
 
 
 class Simulator(Protocol):
-    """Another package's object: Stable-Baselines3's VecEnv, or a task of MuJoCo Playground."""
+    """Another package's object: Stable-Baselines3's VecEnv, PettingZoo's ParallelEnv, or a MuJoCo Playground task."""
 
     def step(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-Recipe: TypeAlias = str | os.PathLike[str] | Callable[[], gym.Env] | type[DeviceTask]
+Recipe: TypeAlias = str | os.PathLike[str] | Callable[[], gym.Env | Simulator] | type[DeviceTask]
 EnvLike: TypeAlias = Recipe | gym.Env | VectorEnv | TensorEnv | Simulator
 
 MAX_HOST_ENVS = 2**16  # that are built from an id or a factory
@@ -40,7 +42,14 @@ MAX_HOST_ENVS = 2**16  # that are built from an id or a factory
 
 def can_rebuild(env: EnvLike) -> bool:
     """Whether `env` is a recipe, from which any number of environments can be made."""
-    return not (isinstance(env, gym.Env | VectorEnv | TensorEnv) or is_sb3(env))
+    return not (isinstance(env, gym.Env | VectorEnv | TensorEnv) or is_sb3(env) or is_pettingzoo(env))
+
+
+def as_recipe(env: EnvLike | None, num_envs: int | None) -> tuple[EnvLike | None, int | None]:
+    """An `Atari` stands for its id, so that a trainer can build a second for evaluation, and load without it."""
+    if not isinstance(env, Atari) or (env.has_own_count and num_envs not in (None, env.num_envs)):
+        return env, num_envs
+    return env.env_id, env.num_envs if env.has_own_count else num_envs
 
 
 def is_device_task(recipe: object) -> bool:
@@ -52,9 +61,9 @@ def make_env(env: EnvLike, num_envs: int | None = None, device: DeviceLike = "au
     require_count(1, **given(num_envs=num_envs))
     device = resolve_device(device)
     batch = _build(env, num_envs or 1, device) if can_rebuild(env) else _adapt(env, device)
-    if num_envs not in (None, batch.num_envs):
+    if num_envs not in (None, copies_in(batch)):
         raise SettingError(
-            f"num_envs is {num_envs}, but the environment given holds {batch.num_envs}. "
+            f"num_envs is {num_envs}, but the environment given holds {copies_in(batch)}. "
             "Leave num_envs out, or pass an id or a factory."
         )
     if resolve_device(batch.device) != device:
@@ -67,6 +76,8 @@ def _adapt(env: Any, device: torch.device) -> TensorEnv:
         return env
     if is_sb3(env):
         return Sb3Adapter(env, device)
+    if is_pettingzoo(env):
+        return ParallelEnvs([env], device)
     if is_maniskill(env):
         return ManiSkillAdapter(env)
     if isinstance(env, VectorEnv):
@@ -109,16 +120,16 @@ def _build(recipe: object, count: int, device: torch.device) -> TensorEnv:
     if not callable(recipe):
         raise EnvError(f"Expected a Gymnasium id, a factory or an environment, not {_named(recipe)}.")
     with ExitStack() as on_failure:
-        envs = []
+        envs: list[Any] = []
         for _ in range(count):
             envs.append(env := recipe())
-            if not is_single(env):
+            if not (is_single(env) or is_pettingzoo(env)):
                 raise EnvError(
-                    f"The factory must return one gymnasium.Env, not {_named(env)}. "
+                    f"The factory must return one gymnasium.Env or pettingzoo.ParallelEnv, not {_named(env)}. "
                     "Pass a vector or tensor environment, or a batched simulator, itself."
                 )
             on_failure.callback(env.close)
-        adapter = SingleEnvs(envs, device)
+        adapter = (ParallelEnvs if is_pettingzoo(envs[0]) else SingleEnvs)(envs, device)
         on_failure.pop_all()
         return adapter
 
@@ -132,8 +143,10 @@ def _build_by_name(name: str, count: int, device: torch.device) -> TensorEnv:
         return _build(lambda: gym.make(name), count, device)
     if name.lower().endswith(".cfg") or (isinstance(name, FormerId) and is_doom(name)):
         return Doom(name, count, device=device)
+    if isinstance(name, FormerId):
+        return _adapt(make_former_atari(name, count), device)
     name = registered(name)
-    return Doom(name, count, device=device) if is_doom(name) else _adapt(make_atari(name, count), device)
+    return (Doom if is_doom(name) else Atari)(name, count, device=device)
 
 
 def is_game(name: str) -> bool:

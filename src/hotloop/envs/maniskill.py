@@ -36,13 +36,17 @@ class ManiSkillAdapter(TensorEnv):
     def step(self, action: Tree) -> Outcome:
         with self._own_random_numbers():
             obs, reward, terminated, truncated, info = self.env.step(tree_map(torch.clone, action))
-            final, success = info.get("final_observation", obs), info.get("final_info", info).get("success")
+            self.info = info.get("final_info", info)
+            final, success = info.get("final_observation", obs), self.info.get("success")
             if "final_observation" not in info and (ended := terminated | truncated).any():
                 # Camera images are views of buffers that the reset draws over.
                 final, reward, success = tree_map(torch.clone, (final, reward, success))
                 obs, _ = self.env.reset(options={"env_idx": ended.nonzero()[:, 0]})
         self.reports_success |= success is not None
         return Outcome(obs, final, reward.float(), terminated, truncated, self._always, success)
+
+    def call_targets(self) -> list[Any]:
+        return [*layers(self.env), self.env.unwrapped]
 
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:

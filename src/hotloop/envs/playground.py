@@ -45,6 +45,11 @@ class PlaygroundAdapter(TensorEnv):
         obs, final, reward, terminated, truncated = tree_map(torch.from_dlpack, (self._carry[0].obs, *ending))
         return Outcome(obs, final, reward, terminated, truncated, self._always)
 
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        raise EnvError(
+            "JAX has compiled this task's step, so a call could not change it. Keep such values in its state."
+        )
+
     def state_dict(self) -> dict[str, Any]:
         return {"arrays": [np.array(x) for x in self._batch.jax.tree.leaves(self._carry)]}
 

@@ -17,6 +17,10 @@ def is_sb3(env: object) -> bool:
     return is_a(env, "stable_baselines3", "VecEnv")
 
 
+def _holds_gymnasium_envs(core: object) -> bool:
+    return any(is_a(core, "stable_baselines3", name) for name in ("DummyVecEnv", "SubprocVecEnv"))
+
+
 class Sb3Adapter(VectorAdapter):
     def __init__(self, env: Any, device: torch.device) -> None:
         vector = _AsGymnasium(env)
@@ -28,10 +32,17 @@ class Sb3Adapter(VectorAdapter):
         if is_a(core, "supersuit", "SB3VecEnvWrapper") and not isinstance(core.venv, _InSuperSuit):
             core.venv = _InSuperSuit(core.venv)
 
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        core = self.env.core
+        if not (_holds_gymnasium_envs(core) and all(core.env_method("has_wrapper_attr", name))):
+            return super().call(name, *args, **kwargs)
+        # Only a method takes arguments. A worker would die of calling anything else.
+        is_method = args or kwargs or callable(core.env_method("get_wrapper_attr", name, indices=0)[0])
+        return list(core.env_method(name, *args, **kwargs) if is_method else core.get_attr(name))
+
     def _find_mask_method(self) -> Callable[[], Sequence[Any]] | None:
         core = self.env.core
-        is_known = any(is_a(core, "stable_baselines3", name) for name in ("DummyVecEnv", "SubprocVecEnv"))
-        if is_known and all(core.env_method("has_wrapper_attr", "action_masks")):
+        if _holds_gymnasium_envs(core) and all(core.env_method("has_wrapper_attr", "action_masks")):
             return lambda: core.env_method("action_masks")
         return getattr(core, "action_masks", None) if hasattr(type(core), "action_masks") else None
 

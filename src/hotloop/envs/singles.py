@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium.wrappers import PassiveEnvChecker
 
+from hotloop.envs.base import call_outermost
 from hotloop.envs.endings import NO_REPORT, as_success, report_in
 from hotloop.envs.host import EVERY_ROW, HostEnv
 from hotloop.envs.origin import layers
@@ -33,6 +34,7 @@ class SingleEnvs(HostEnv):
         self.envs = list(envs)
         # For an environment that has just been reset: the seed or the generator state that it was reset from.
         self._began_from: list[int | dict[str, Any] | None] = [None] * len(envs)
+        self._infos: list[Mapping[str, Any]] = [{}] * len(envs)
         self._asks_for_masks = self._warned_of_late_mask = False
         for env in envs:
             silence_checker(env)
@@ -94,6 +96,7 @@ class SingleEnvs(HostEnv):
                 self.endings.reports[:, i] = NO_REPORT
             if type(info) is not dict:
                 info = as_info(info)
+            self._infos[i] = dict(info) if ended else info  # the reset may write into the same dict
             if info:
                 self._read_info(i, info, ended)
             if self.masked:
@@ -115,6 +118,12 @@ class SingleEnvs(HostEnv):
         if "action_mask" in info and not self.masked and not self._warned_of_late_mask:
             self._warned_of_late_mask = True
             warn("info['action_mask'] is not used, since reset does not give it. Put it into reset's info too.")
+
+    def infos_of_step(self) -> list[tuple[Any, np.ndarray]]:
+        return [(self._infos, self.host.valid)]
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return [call_outermost(layers(env), name, args, kwargs) for env in self.envs]
 
     def simulator_method(self, name: str) -> Callable[..., Any] | None:
         return self.envs[0].get_wrapper_attr(name) if self.envs[0].has_wrapper_attr(name) else None

@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from hotloop.envs.host import EVERY_ROW, HostEnv
-from hotloop.envs.infos import as_columns, read_column
+from hotloop.envs.infos import as_columns, column, names_in, read_column
 from hotloop.envs.results import name_old_step, one_for_each, put
 from hotloop.envs.wrappers import all_layers
 from hotloop.errors import EnvError, warn
@@ -39,6 +39,7 @@ class VectorAdapter(HostEnv):
     """Where `overlaps` is true, the step is split into `_dispatch` and `_receive`."""
 
     _local_copy: Any = None
+    _latest_info: Any = None
 
     def __init__(self, env: Any, device: torch.device) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, device)
@@ -132,8 +133,8 @@ class VectorAdapter(HostEnv):
     def _collect(self) -> None:
         host, count = self.host, self.num_envs
         with self._naming_failures():
-            obs, reward, terminated, truncated, info = self._finish_step()
-            info = self._with_masks(as_columns(info))
+            obs, reward, terminated, truncated, self._latest_info = self._finish_step()
+            info = self._with_masks(as_columns(self._latest_info))
         host.terminated[:] = one_for_each(terminated, count, "terminated")
         host.truncated[:] = one_for_each(truncated, count, "truncated")
         host.valid[:] = ~self._awaiting_reset
@@ -205,6 +206,25 @@ class VectorAdapter(HostEnv):
             given = info.get("_action_mask", np.full(self.num_envs, "action_mask" in info))
             for i in np.flatnonzero(rows):
                 target[i] = self._checked_mask(info["action_mask"][i] if given[i] else None, final)
+
+    def infos_of_step(self) -> list[tuple[Any, np.ndarray]]:
+        info, valid, ended = self._latest_info, self.host.valid, self.host.terminated | self.host.truncated
+        if self.mode is not AutoresetMode.SAME_STEP:
+            return [(info, valid)]
+        finals = [column(info, "final_info", valid & ended)] if "final_info" in names_in(info) else []
+        return [(info, valid & ~ended), *finals]
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        members = self.env.unwrapped
+        if not isinstance(members, SyncVectorEnv | AsyncVectorEnv):
+            return super().call(name, *args, **kwargs)
+        if all(members.call("has_wrapper_attr", name)):  # asked first, since an error ends a worker
+            with self._naming_failures():
+                return list(members.call(name, *args, **kwargs))
+        return super().call(name, *args, **kwargs)
+
+    def call_targets(self) -> list[Any]:
+        return [layer for layer in all_layers(self.env) if hasattr(layer, "num_envs")]
 
     def simulator_method(self, name: str) -> Callable[..., Any] | None:
         """Workers may be in the middle of a step when it is called, so it is that of one more copy, made here."""

@@ -85,6 +85,9 @@ class FrozenValues:
         if self._calls % CALLS_BETWEEN_LOOKS == 0:
             self.look()
 
+    def has_changed(self) -> bool:
+        return any(reading.now() != reading.value for reading in self._readings)
+
     def look(self) -> None:
         """Warn, once, of each value that has changed."""
         for reading in [x for x in self._readings if x.now() != x.value]:

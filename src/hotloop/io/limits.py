@@ -48,7 +48,8 @@ def _values(space: dict[str, Any]) -> int:
 
 def _require_plausible_run(state: dict[str, Any], groups: dict[str, Any], bytes_on_disk: Callable[[str], int]) -> None:
     """Every environment and every slot of a dataset leaves a flag on the disk."""
-    num_envs = _whole(state["options"]["num_envs"] or 0)
+    copies = _whole(state["options"]["num_envs"] or 0)
+    num_envs = _whole(state.get("rows", copies))
     _whole(state["updates"])
     if any(max(map(_whole, state[phase].values())) > state[phase]["done"] for phase in ("offline", "online")):
         raise ImplausibleError("its counters run ahead of the work that it has done")
@@ -56,7 +57,7 @@ def _require_plausible_run(state: dict[str, Any], groups: dict[str, Any], bytes_
         sizes = {size for tensor in groups[f"rank{rank}"]["tensors"].values() for size in tensor["shape"]}
         slots, transitions = own["dataset"] or (2, 1)
         fits = 0 < transitions < slots and max(num_envs, slots) <= bytes_on_disk(f"rank{rank}")
-        if not fits or num_envs not in {0, *sizes}:
+        if not fits or copies > num_envs or num_envs not in {0, *sizes}:
             raise ImplausibleError("it declares environments or rows of a dataset that its files do not hold")
         if not all({type(total), type(count)} <= {int, float} for total, count in own["totals"].values()):
             raise ImplausibleError("its running metrics are not numbers")

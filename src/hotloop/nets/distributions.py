@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from functools import reduce
+from typing import Any, Literal, Self, TypeAlias
 
 import gymnasium as gym
 import torch
@@ -15,6 +16,9 @@ from hotloop.losses import squashed_gaussian_log_prob
 from hotloop.spaces.structure import Leaf, category_counts, space_tree
 from hotloop.trees import Tree, tree_leaves, tree_map
 
+StdType: TypeAlias = Literal["log", "scalar"]
+
+_SMALLEST_STD = 1e-6
 _ILLEGAL = -1e30  # finite, so that its probability of 0 times its logarithm is 0
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 
@@ -23,12 +27,16 @@ class ActionDistribution(nn.Module):
     """Independent parts, one for each leaf of the space, that share a row of `size` network outputs.
 
     A Box is Gaussian, categories are a softmax, and flags are Bernoulli. `outputs` is always [rows, size].
+
+    Args:
+        initial_std: The deviation that a Gaussian starts with.
+        std_type: Whether its parameter is the deviation's "log", or the "scalar" deviation itself.
     """
 
-    def __init__(self, space: gym.Space) -> None:
+    def __init__(self, space: gym.Space, initial_std: float = 1.0, std_type: StdType = "log") -> None:
         super().__init__()
         self.spaces = space_tree(space)
-        self._parts = [_part(leaf) for leaf in tree_leaves(self.spaces)]
+        self._parts = [_part(leaf, initial_std, std_type) for leaf in tree_leaves(self.spaces)]
         self.parts = nn.ModuleList(self._parts)
         self.sizes = [part.size for part in self._parts]
         self.size = sum(self.sizes)
@@ -42,6 +50,21 @@ class ActionDistribution(nn.Module):
         """Each row's log-probability of `action`, and its entropy."""
         rows = zip(self._parts, _split(outputs, self.sizes), tree_leaves(action), strict=True)
         return _summed([part.score(x, taken) for part, x, taken in rows])
+
+    def probabilities(self, outputs: Tensor) -> Tree:
+        """For each part of the action: [rows, categories], a tuple of those, or [rows, flags]."""
+        chances = (part.probabilities(x) for part, x in zip(self._parts, _split(outputs, self.sizes), strict=True))
+        return tree_map(lambda _: next(chances), self.spaces)
+
+    def divergence(self, outputs: Tensor, other: Self, other_outputs: Tensor) -> Tensor:
+        """Each row's exact KL divergence, KL(this || other)."""
+        own, others = _split(outputs, self.sizes), _split(other_outputs, self.sizes)
+        rows = zip(self._parts, own, other._parts, others, strict=True)
+        return reduce(torch.add, [part.divergence(x, other_part, y) for part, x, other_part, y in rows])
+
+    def deviations(self) -> list[Tensor]:
+        """Of each Gaussian part."""
+        return [part.log_deviation().exp() for part in self._parts if isinstance(part, _Gaussian)]
 
     def imitation_loss(self, outputs: Tensor, action: Tree) -> Tensor:
         """Each row's cross-entropy for categories and flags, plus half its squared error for a Box."""
@@ -102,6 +125,12 @@ class _Part(nn.Module, ABC):
     @abstractmethod
     def score(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]: ...
 
+    @abstractmethod
+    def probabilities(self, outputs: Tensor) -> Tree: ...
+
+    @abstractmethod
+    def divergence(self, outputs: Tensor, other: Any, other_outputs: Tensor) -> Tensor: ...
+
     def imitation_loss(self, outputs: Tensor, action: Tensor) -> Tensor:
         return -self.score(outputs, action)[0]
 
@@ -123,6 +152,17 @@ class _Categorical(_Part):
         logs = [logits.log_softmax(1) for logits in _split(outputs, self.counts)]
         return _summed([(x.gather(1, a).squeeze(1), -(x.exp() * x).sum(1)) for x, a in zip(logs, taken, strict=True)])
 
+    def probabilities(self, outputs: Tensor) -> Tree:
+        chances = tuple(logits.softmax(1) for logits in _split(outputs, self.counts))
+        return chances[0] if self.is_scalar else chances
+
+    def divergence(self, outputs: Tensor, other: Any, other_outputs: Tensor) -> Tensor:
+        own, others = self._log_probabilities(outputs), self._log_probabilities(other_outputs)
+        return (own.exp() * (own - others)).sum(1)
+
+    def _log_probabilities(self, outputs: Tensor) -> Tensor:
+        return torch.cat([logits.log_softmax(1) for logits in _split(outputs, self.counts)], 1)
+
 
 class _Bernoulli(_Part):
     def __init__(self, size: int) -> None:
@@ -137,32 +177,58 @@ class _Bernoulli(_Part):
         log_total = functional.softplus(outputs)
         return (action * outputs - log_total).sum(1), (log_total - outputs.sigmoid() * outputs).sum(1)
 
+    def probabilities(self, outputs: Tensor) -> Tree:
+        return outputs.sigmoid()
+
+    def divergence(self, outputs: Tensor, other: Any, other_outputs: Tensor) -> Tensor:
+        log_totals = functional.softplus(other_outputs) - functional.softplus(outputs)
+        return (outputs.sigmoid() * (outputs - other_outputs) + log_totals).sum(1)
+
 
 class _Gaussian(_Part):
     """The deviation is learned, and does not depend on the observation."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, initial_std: float, std_type: StdType) -> None:
         super().__init__()
-        self.size = size
-        self.log_std = nn.Parameter(torch.zeros(size))
+        self.size, self.std_type = size, std_type
+        if std_type == "log":
+            self.log_std = nn.Parameter(torch.full((size,), math.log(initial_std)))
+        else:
+            self.std = nn.Parameter(torch.full((size,), float(initial_std)))
+
+    def log_deviation(self) -> Tensor:
+        return self.log_std if self.std_type == "log" else self.std.clamp(min=_SMALLEST_STD).log()
 
     def choose(self, outputs: Tensor, generator: torch.Generator | None) -> Tensor:
         if generator is None:
             return outputs
-        return torch.addcmul(outputs, torch.empty_like(outputs).normal_(generator=generator), self.log_std.exp())
+        noise = torch.empty_like(outputs).normal_(generator=generator)
+        return torch.addcmul(outputs, noise, self.log_deviation().exp())
 
     def score(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        log_scale = self.log_std.sum() + self.size * _LOG_SQRT_TAU
-        distance = ((action - outputs) / self.log_std.exp()).square().sum(1)
+        log_std = self.log_deviation()
+        log_scale = log_std.sum() + self.size * _LOG_SQRT_TAU
+        distance = ((action - outputs) / log_std.exp()).square().sum(1)
         return -0.5 * distance - log_scale, (log_scale + 0.5 * self.size).expand(outputs.shape[0])
+
+    def probabilities(self, outputs: Tensor) -> Tree:
+        raise SpaceError(
+            "Continuous actions have no probabilities that could be listed. "
+            "To see how they vary, draw actions from with_options(deterministic=False)."
+        )
+
+    def divergence(self, outputs: Tensor, other: Any, other_outputs: Tensor) -> Tensor:
+        log_ratio = self.log_deviation() - other.log_deviation()
+        distance = (outputs - other_outputs) / other.log_deviation().exp()
+        return 0.5 * ((2 * log_ratio).expm1() - 2 * log_ratio + distance.square()).sum(1)
 
     def imitation_loss(self, outputs: Tensor, action: Tensor) -> Tensor:
         return 0.5 * (action - outputs).square().sum(1)
 
 
-def _part(leaf: Leaf) -> _Part:
+def _part(leaf: Leaf, initial_std: float, std_type: StdType) -> _Part:
     if isinstance(leaf, Box):
-        return _Gaussian(leaf.shape[0])
+        return _Gaussian(leaf.shape[0], initial_std, std_type)
     return _Bernoulli(leaf.shape[0]) if isinstance(leaf, MultiBinary) else _Categorical(leaf)
 
 

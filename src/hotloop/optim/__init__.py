@@ -1,7 +1,7 @@
 """Optimisers, schedules and target networks."""
 
 from hotloop.optim.adam import Adam, Optimizer
-from hotloop.optim.schedules import linear, updates_due
+from hotloop.optim.schedules import Scheduled, linear, updates_due
 from hotloop.optim.targets import frozen_copy, polyak_update
 
-__all__ = ["Adam", "Optimizer", "frozen_copy", "linear", "polyak_update", "updates_due"]
+__all__ = ["Adam", "Optimizer", "Scheduled", "frozen_copy", "linear", "polyak_update", "updates_due"]

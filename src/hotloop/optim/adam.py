@@ -12,7 +12,8 @@ from hotloop.errors import DeviceError, NonFiniteError, SettingError
 from hotloop.graphs.faults import Fault
 from hotloop.graphs.state import DeviceModule
 from hotloop.kernels.adam import ALIGNMENT, adam_step, gradient_norm, split_for_adam
-from hotloop.settings import given, require_number, require_positive, unknown_name
+from hotloop.optim.schedules import Scheduled, value_at
+from hotloop.settings import Schedule, given, require_number, require_positive, unknown_name
 from hotloop.system.ranks import SharedByRanks
 
 # Parameters, (name, parameter) pairs, or groups of either: {"params": ..., "lr": ..., "weight_decay": ...}.
@@ -26,7 +27,8 @@ class Group(NamedTuple):
     gradient: Tensor
     mean: Tensor
     square: Tensor
-    rate_ratio: float  # to the optimiser's `lr`
+    own_lr: Tensor | None  # None follows the optimiser's `lr`
+    rate_ratio: float  # to that
     weight_decay: float
     members: frozenset[Tensor]  # its parameters
 
@@ -39,9 +41,11 @@ class Optimizer(DeviceModule, SharedByRanks):
     Args:
         parameters: As for torch's optimisers. A group may have its own `lr` and `weight_decay`.
         lr: The rate. It is kept in a tensor, so `optimizer.lr.fill_(x)` also reaches a captured step. A group's
-            rate keeps its ratio to this one.
+            rate keeps its ratio to this one. Either may be a function of progress, which a trainer then follows.
+            Beside such a function, a group's own number stays as it is.
         weight_decay: Each step first shrinks the weights by this times the rate (Loshchilov and Hutter, 2019).
         max_grad_norm: The limit on the norm of the whole gradient.
+        clip_each_group: Apply that limit to each group's gradient by itself.
     """
 
     lr: Tensor
@@ -50,12 +54,19 @@ class Optimizer(DeviceModule, SharedByRanks):
     square: Tensor
 
     def __init__(
-        self, parameters: Parameters, lr: float = 1e-3, *, weight_decay: float = 0.0, max_grad_norm: float | None = None
+        self,
+        parameters: Parameters,
+        lr: float | Schedule = 1e-3,
+        *,
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = None,
+        clip_each_group: bool = False,
     ) -> None:
         super().__init__()
-        require_number(0, lr=lr, weight_decay=weight_decay)
+        _require_rates(lr, weight_decay)
         require_positive(**given(max_grad_norm=max_grad_norm))
-        self.first_lr, self.max_grad_norm = float(lr), max_grad_norm
+        self.first_lr = value_at("lr", lr, 0) if callable(lr) else float(lr)
+        self.max_grad_norm, self.clip_each_group = max_grad_norm, clip_each_group
         groups, names = _parameter_groups(parameters, lr, weight_decay)
         self.trained = [parameter for group in groups for parameter in group["params"]]
         if not self.trained:
@@ -71,7 +82,7 @@ class Optimizer(DeviceModule, SharedByRanks):
         self.register_buffer("mean", torch.zeros_like(self._weights), persistent=False)
         self.register_buffer("square", torch.zeros_like(self._weights), persistent=False)
         self.register_buffer("steps", self._weights.new_zeros(()))
-        self.register_buffer("lr", self._weights.new_full((), lr))
+        self.register_buffer("lr", self._weights.new_full((), self.first_lr))
         self.skipped = Fault(
             NonFiniteError,
             "{count} update(s) had a NaN or infinite gradient and were skipped, so the weights are intact. "
@@ -80,8 +91,9 @@ class Optimizer(DeviceModule, SharedByRanks):
         )
         sizes = [sum(parameter.numel() for parameter in group["params"]) for group in groups]
         parts = zip(*(x.split(sizes) for x in (self._weights, self._gradient, self.mean, self.square)), strict=True)
+        self.schedules = nn.ModuleList([Scheduled("lr", lr, self.lr.device, into=self.lr)] if callable(lr) else [])
         self.groups = [
-            Group._make((*part, group["lr"] / lr if lr else 1.0, group["weight_decay"], frozenset(group["params"])))
+            Group._make((*part, *self._rate_of(group["lr"], lr), group["weight_decay"], frozenset(group["params"])))
             for part, group in zip(parts, groups, strict=True)
         ]
         self._names: list[str] = []
@@ -91,12 +103,13 @@ class Optimizer(DeviceModule, SharedByRanks):
         """The direction to move against, and the next `mean` and `square`. All are flat, and those two start at 0."""
         raise NotImplementedError
 
-    def minimize(self, loss: Tensor, shares: Sequence[float | Tensor] = ()) -> Tensor:
+    def minimize(self, loss: Tensor, shares: Sequence[float | Tensor] = (), *, unless: Tensor | None = None) -> Tensor:
         """Take one step down the scalar `loss`, leaving `.grad` alone. Returns the gradient's norm before clipping.
 
         `shares` multiplies each group's rate for this step. A group whose share is the number 0 is left as it is.
+        If the flag `unless` is set, nothing changes, not even the moments. That is how a graph stops early.
         """
-        return self._descend(torch.autograd.grad(loss, self.trained, materialize_grads=True), shares)
+        return self._descend(torch.autograd.grad(loss, self.trained, materialize_grads=True), shares, unless)
 
     def step(self) -> Tensor:
         """Take one step with the gradients that `backward()` left. A missing gradient counts as zero."""
@@ -132,7 +145,18 @@ class Optimizer(DeviceModule, SharedByRanks):
                 views = self._views(state.pop(moment))
                 state |= {f"{moment}/{name}": view for name, view in zip(self._names, views, strict=True)}
 
-    def _descend(self, gradients: Iterable[Tensor], shares: Sequence[float | Tensor] = ()) -> Tensor:
+    def _rate_of(self, own: float | Schedule, lr: float | Schedule) -> tuple[Tensor | None, float]:
+        """A group's `own_lr` and `rate_ratio`."""
+        if own is lr:
+            return None, 1.0
+        if callable(own):
+            self.schedules.append(schedule := Scheduled("A group's lr", own, self.lr.device))
+            return torch.as_tensor(schedule.value), 1.0
+        return (self.lr.new_full((), own), 1.0) if callable(lr) else (None, own / lr if lr else 1.0)
+
+    def _descend(
+        self, gradients: Iterable[Tensor], shares: Sequence[float | Tensor] = (), unless: Tensor | None = None
+    ) -> Tensor:
         if self.trained[0].data_ptr() != self._weights.data_ptr():
             raise DeviceError(
                 "The parameters were moved, or given to another optimiser, after this one was built. Build it last."
@@ -140,17 +164,26 @@ class Optimizer(DeviceModule, SharedByRanks):
         norm = gradient_norm(self.ranks.all_reduce_mean(self._flatten(gradients, out=self._gradient)))
         is_finite = norm < math.inf  # False for NaN too, in one launch
         failed = ~is_finite
-        excess = None if self.max_grad_norm is None else (norm / self.max_grad_norm).clamp_(min=1.0)
+        is_skipped = failed if unless is None else failed | unless
+        excesses = self._excesses(norm)
         with interrupts.held:
-            self.steps.add_(is_finite)
+            self.steps.add_(is_finite if unless is None else ~is_skipped)
             self.skipped.count.add_(failed)
             for number, (group, share) in enumerate(zip(self.groups, shares or [1.0] * len(self.groups), strict=True)):
-                if isinstance(share, Tensor):
-                    self._step_group(number, self.lr * (group.rate_ratio * share), excess, failed)
+                lr, ratio = self.lr if group.own_lr is None else group.own_lr, group.rate_ratio * share
+                if isinstance(ratio, Tensor):
+                    self._step_group(number, lr * ratio, excesses[number], is_skipped)
                 elif share:
-                    ratio = group.rate_ratio * share
-                    self._step_group(number, self.lr if ratio == 1 else self.lr * ratio, excess, failed)
+                    self._step_group(number, lr if ratio == 1 else lr * ratio, excesses[number], is_skipped)
         return norm
+
+    def _excesses(self, norm: Tensor) -> Sequence[Tensor | None]:
+        """What clipping divides each group's gradient by."""
+        if self.max_grad_norm is None:
+            return [None] * len(self.groups)
+        if self.clip_each_group:
+            return [(gradient_norm(group.gradient) / self.max_grad_norm).clamp_(min=1.0) for group in self.groups]
+        return [(norm / self.max_grad_norm).clamp_(min=1.0)] * len(self.groups)
 
     def _step_group(self, number: int, lr: Tensor, excess: Tensor | None, failed: Tensor) -> None:
         """Clipping divides the gradient by `excess`. If `failed`, nothing changes."""
@@ -188,16 +221,19 @@ class Adam(Optimizer):
     def __init__(
         self,
         parameters: Parameters,
-        lr: float = 1e-3,
+        lr: float | Schedule = 1e-3,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         max_grad_norm: float | None = None,
+        clip_each_group: bool = False,
     ) -> None:
         require_number(0, 1 - 1e-9, beta1=betas[0], beta2=betas[1])
         require_positive(eps=eps)
-        super().__init__(parameters, lr, weight_decay=weight_decay, max_grad_norm=max_grad_norm)
+        super().__init__(
+            parameters, lr, weight_decay=weight_decay, max_grad_norm=max_grad_norm, clip_each_group=clip_each_group
+        )
         self.betas, self.eps = betas, eps
         self._pieces = [[split_for_adam(flat) for flat in group[:4]] for group in self.groups]
 
@@ -210,8 +246,12 @@ class Adam(Optimizer):
         adam_step(self._pieces[number], self.steps, lr, self.betas, self.eps, weight_decay, excess, failed)
 
 
+def _require_rates(lr: object, weight_decay: object) -> None:
+    require_number(0, weight_decay=weight_decay, **({} if callable(lr) else {"lr": lr}))
+
+
 def _parameter_groups(
-    parameters: Parameters, lr: float, weight_decay: float
+    parameters: Parameters, lr: float | Schedule, weight_decay: float
 ) -> tuple[list[dict[str, Any]], dict[Tensor, str]]:
     """The groups that have something to train, each with all three keys, and the names that were given."""
     items: list[Any] = list(parameters)
@@ -221,8 +261,8 @@ def _parameter_groups(
         for key in group.keys() - defaults.keys():
             raise unknown_name(key, defaults, "A group of parameters")
         group = defaults | dict(group)
-        require_number(0, lr=group["lr"], weight_decay=group["weight_decay"])
-        if group["lr"] and not lr:
+        _require_rates(group["lr"], group["weight_decay"])
+        if group["lr"] and not callable(group["lr"]) and not lr:
             raise SettingError("A group's rate is kept as a ratio to the optimiser's lr, so that must be above 0.")
         members = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
         names |= {member[1]: member[0] for member in members if isinstance(member, tuple)}

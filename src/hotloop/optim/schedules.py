@@ -1,6 +1,66 @@
 """Schedules are pure functions of a counter, so a resumed run has none to restore."""
 
+from numbers import Real
+
+import torch
+from torch import Tensor
+
 from hotloop.contract import Clock
+from hotloop.errors import SettingError, warn
+from hotloop.graphs.state import DeviceModule
+from hotloop.settings import Schedule
+
+
+class Scheduled(DeviceModule):
+    """A setting that is a number, or a function of progress. A trainer keeps each of an agent's up to date.
+
+    Read it as `value`. For a function that is a tensor, so that its changes reach a captured update.
+
+    Args:
+        name: The setting's, for errors.
+        into: The tensor to keep the value in, if there is one already.
+    """
+
+    def __init__(self, name: str, setting: float | Schedule, device: torch.device, into: Tensor | None = None) -> None:
+        super().__init__()
+        self.name, self.function = name, setting if callable(setting) else None
+        self.value: float | Tensor = first_value(name, setting)
+        if callable(setting):
+            self.value = torch.tensor(self.value, device=device) if into is None else into
+
+    def follow(self, progress: float) -> None:
+        if self.function is not None and isinstance(self.value, Tensor):
+            self.value.fill_(value_at(self.name, self.function, progress))
+
+
+def value_at(name: str, function: Schedule, progress: float) -> float:
+    """Past the end of a run, a schedule holds its last value."""
+    progress = min(1.0, max(0.0, progress))
+    try:
+        value = function(progress)
+    except Exception as error:
+        raise SettingError(
+            f"{name} failed at a progress of {progress:g}: {error!r}. It must take one number, from 0 to 1."
+        ) from error
+    number = value.item() if getattr(value, "shape", None) == () else value  # type: ignore[attr-defined]
+    if not isinstance(number, Real) or not 0 <= float(number) < float("inf"):
+        raise SettingError(
+            f"{name} gave {value!r:.60} at a progress of {progress:g}. It must give a number of at least 0."
+        )
+    return float(number)
+
+
+def first_value(name: str, setting: float | Schedule) -> float:
+    """A function is tried over the whole run, so that a fault in it shows before the first step."""
+    if not callable(setting):
+        return float(setting)
+    start, middle, end = (value_at(name, setting, progress) for progress in (0.0, 0.5, 1.0))
+    if start < middle < end:
+        warn(
+            f"{name} rises over the run, from {start:g} to {end:g}. Its function is given the progress made, from 0 "
+            "to 1, where Stable-Baselines3 gives what remains. For a falling schedule, use 1 - progress."
+        )
+    return start
 
 
 def linear(start: float, end: float, duration: float, now: float) -> float:

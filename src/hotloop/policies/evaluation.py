@@ -1,13 +1,14 @@
 """Measuring a policy over whole episodes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hotloop.envs import DeviceTask, EnvLike, Outcome, TensorEnv
-from hotloop.envs.base import check_start
+from hotloop.envs.base import check_start, copies_in
 from hotloop.envs.border import Border
 from hotloop.envs.host import HostEnv
 from hotloop.envs.make import is_device_task
@@ -24,7 +25,7 @@ _STEPS_BETWEEN_LOOKS = 32  # at whether those have all ended, which waits for th
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One entry per episode, in the environment's own reward units."""
+    """One entry per episode, in the environment's own reward units. Of several agents, a return is their mean."""
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -69,12 +70,16 @@ def evaluate(
         policy.task.require_same_spaces(batch.observation_space, batch.action_space)
         border = Border(batch.observation_space, batch.num_envs, policy.device)
         try:
-            rounds = [
-                _play(policy, batch, border, int(seed) + i, max_steps) for i in range(0, episodes, batch.num_envs)
-            ]
+            batch.is_evaluated = True
+            seeds = range(int(seed), int(seed) + episodes, copies_in(batch))
+            rounds = [_play(policy, batch, border, first, max_steps) for first in seeds]
         finally:
+            batch.is_evaluated = False
             policy.graphs.clear()
-    returns, lengths, *successes, unfinished = (np.concatenate(part)[:episodes] for part in zip(*rounds, strict=True))
+    by_agent = (
+        np.concatenate(part).reshape(-1, batch.agents_per_copy)[:episodes] for part in zip(*rounds, strict=True)
+    )
+    returns, lengths, *successes, unfinished = _of_teams(*by_agent)
     border.check(int(lengths.sum()), episodes)
     if unfinished.any():
         warn(
@@ -82,6 +87,15 @@ def evaluate(
             "Give the environment a time limit, or change max_steps."
         )
     return Evaluation(returns, lengths, *(successes if batch.reports_success else (None, None)))
+
+
+def _of_teams(
+    returns: np.ndarray, lengths: np.ndarray, successes: np.ndarray, successes_once: np.ndarray, unfinished: np.ndarray
+) -> tuple[Any, ...]:
+    """From [episodes, agents] to [episodes]. A team succeeds if all of it does. Who never joined does not count."""
+    took_part = (lengths > 0) | (lengths.max(1, keepdims=True) == 0)
+    succeeded = (flags.all(1, where=took_part) for flags in (successes, successes_once))
+    return returns.mean(1, where=took_part), lengths.max(1), *succeeded, unfinished.any(1)
 
 
 class _Scores:
@@ -156,8 +170,8 @@ def _play_step_by_step(policy: Policy, env: TensorEnv, border: Border, seed: int
             scores.add_step_of(env)
             if not border.is_clean(env.host, env.floats):
                 border.screen_in_place(outcome)
-            if env.endings.has_lives:  # the game goes on, but the agent has learned each life as an episode
-                first = outcome.terminated | ~outcome.valid
+            # A game goes on after a lost life, and an agent may join late, but the policy begins an episode there.
+            first = outcome.terminated | ~outcome.valid
         else:
             outcome = scores.add_outcome(env.step(border.safe_action(action)), border)
         obs, legal = outcome.obs, outcome.legal

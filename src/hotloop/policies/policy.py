@@ -156,6 +156,40 @@ class Policy:
         return float(self.controller.value(batch, *self._memory(1, None), self._mask(legal, None)))
 
     @torch.no_grad()
+    def q_values(self, obs: Any, legal: Any = None, *, action: Any = None) -> Any:
+        """The discounted return expected after each action, in reward units. The memory is not advanced.
+
+        Args:
+            obs: One observation.
+            legal: As for `act`. An illegal action has the value minus infinity.
+            action: Give the value of only this one, as a number. Continuous actions need it. For a policy that plays
+                chunks, it is a whole `plan`.
+        """
+        batch = self._observations.encode(self._checked(self._spaces, obs, batched=False))
+        self._way_of_acting()
+        inputs = batch, *self._memory(1, None), self._mask(legal, None)
+        if action is not None:
+            is_chunk = self.controller.plan_steps > 1 and np.ndim(action) > len(self.action_space.shape or ())
+            steps = checked_arrays(space_tree(self.action_space), action, is_chunk, "action")
+            encoded = self._actions.encode(tree_map(lambda x: x.to(self.device), steps))
+            return float(self.controller.action_values(*inputs, encoded))
+        has_q_function = type(self.controller).action_values is not Controller.action_values
+        if has_q_function and not isinstance(self.action_space, Discrete):
+            raise SpaceError("Continuous actions cannot all be listed. Name one, as in q_values(obs, action=action).")
+        return self.controller.action_values(*inputs)[0].cpu().numpy()
+
+    @torch.no_grad()
+    def probabilities(self, obs: Any, legal: Any = None) -> Any:
+        """The chance of each action for one observation when the policy explores. The memory is not advanced.
+
+        Discrete actions give an array, and MultiDiscrete ones a tuple with an array for each choice. MultiBinary
+        ones give the chance that each flag is set. `legal` is as for `act`.
+        """
+        batch = self._observations.encode(self._checked(self._actor_spaces, obs, batched=False))
+        chances = self.controller.action_probabilities(batch, *self._memory(1, None), self._mask(legal, None))
+        return tree_map(lambda x: x[0].cpu().numpy(), chances)
+
+    @torch.no_grad()
     def decide(self, obs: Tree, legal: Tensor | None = None, first: Tensor | None = None) -> Tree:
         """`act_batch` without its checks, for tensors on the policy's device."""
         rows = len(tree_leaves(obs)[0])

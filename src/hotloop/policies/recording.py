@@ -16,7 +16,7 @@ from hotloop.data.slots import Episode, slots_from_episodes
 from hotloop.data.target import Target
 from hotloop.envs import EnvLike, TensorEnv
 from hotloop.envs.sharing import borrowed
-from hotloop.errors import SettingError, warn
+from hotloop.errors import EnvError, SettingError, warn
 from hotloop.policies.evaluation import MAX_EPISODE_STEPS
 from hotloop.policies.policy import Policy
 from hotloop.settings import require_count
@@ -69,6 +69,8 @@ def _play(
     while playing.any() and len(steps) < max_steps:
         action = policy.decide(obs, legal) if isinstance(policy, Policy) else _ask(policy, env, _copied(obs))
         outcome = env.step(action)
+        if env.agents_per_copy > 1 and (playing & ~outcome.valid.cpu().numpy()).any():
+            raise EnvError("An agent joins after the reset, which hl.record cannot follow. Record such games yourself.")
         obs, legal = outcome.obs, outcome.legal
         seen.append(_copied(outcome.next_obs))
         steps.append(_copied((action, outcome.reward, outcome.terminated)))

@@ -27,7 +27,7 @@ def engine_state(engine: Engine, env_is_open: bool) -> tuple[dict[str, Any], dic
             if engine.episodes_are_whole and not engine.collector.border.tainted.any():
                 env_state = engine.collector.env.state_dict()
     values = {
-        "totals": engine.updater.drain_meters(),
+        "totals": engine.drain_meters(),
         "dataset": engine.shard_size,
         "named_dataset": engine.named_dataset.to_json() if engine.named_dataset and not rank else None,
         "env": pack(env_state, env_tensors),

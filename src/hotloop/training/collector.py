@@ -27,6 +27,7 @@ from hotloop.graphs.state import Buffers, DeviceModule
 from hotloop.io.descriptions import Task
 from hotloop.spaces.structure import category_counts
 from hotloop.system.seeds import Rng
+from hotloop.training.info_meter import InfoMeter
 from hotloop.training.meters import EpisodeTally, HostTally
 from hotloop.training.mode import Mode
 from hotloop.trees import Tree, tree_copy, tree_map
@@ -46,9 +47,10 @@ class Collector(DeviceModule):
         start: tuple[Tree, Tensor | None],
         seed: int,
         mode: Mode,
+        info_meter: InfoMeter | None = None,
     ) -> None:
         super().__init__()
-        self.env, device = env, mode.device
+        self.env, self.info_meter, device = env, info_meter, mode.device
         # Methods, since the modules themselves would become part of this one's state.
         controller = agent.controller
         self._act, self._needs_plan, self._follow_plan = controller.act, controller.needs_plan, controller.follow_plan
@@ -119,10 +121,12 @@ class Collector(DeviceModule):
             if self.host_env is not None:
                 is_clean = self.border.is_clean(self.host_env.host, self.host_env.floats)
                 self.tally.add_step_of(self.host_env, is_clean)
+                if self.info_meter is not None and not self.env_has_failed:
+                    self.info_meter.add_step_of(self.host_env)
                 if not is_clean:
                     self.border.screen_in_place(outcome)
             else:
-                outcome = self.border.conformed(outcome)
+                outcome = self._received(outcome)
             self.captured_observe(decision, outcome)
         self._send_whether_plan_is_due()
 
@@ -141,7 +145,14 @@ class Collector(DeviceModule):
 
     def _finish_step(self, decision: Decision, action: Tree) -> None:
         with inference_mode():
-            self.observe(decision, self.border.conformed(self.env.step(action)))
+            self.observe(decision, self._received(self.env.step(action)))
+
+    def _received(self, outcome: Outcome) -> Outcome:
+        """From a simulator on the device."""
+        outcome = self.border.conformed(outcome)
+        if self.info_meter is not None:
+            self.info_meter.add_outcome(self.env, outcome)
+        return outcome
 
     def decide(self) -> tuple[Decision, Tree]:
         with inference_mode():
@@ -189,6 +200,11 @@ class Collector(DeviceModule):
         self.first.fill_(True)
         self.show(obs, legal)
         self._look_at_plans()
+
+    def follow_changes_to_env(self, mode: Mode) -> None:
+        """A graph holds the Python values that a task had when it was recorded, so new ones need a new graph."""
+        self.captured_step = mode.renewed(self.captured_step, self.whole_step)
+        self.captured_planned_step = mode.renewed(self.captured_planned_step, self.whole_planned_step)
 
     def show(self, obs: Tree, legal: Tensor | None) -> None:
         """Replace what the agent will act on next, from the environment's units."""

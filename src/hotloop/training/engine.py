@@ -2,8 +2,9 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 from torch import nn
 
@@ -11,7 +12,7 @@ from hotloop import interrupts
 from hotloop.contract import Algorithm, Clock, GoalTask, Run, declared
 from hotloop.data import OfflineDataset
 from hotloop.envs import EnvLike, TensorEnv, make_env
-from hotloop.envs.base import check_start
+from hotloop.envs.base import check_start, copies_in
 from hotloop.envs.goals import goal_task_of
 from hotloop.envs.host import HostEnv
 from hotloop.envs.make import can_rebuild
@@ -29,6 +30,7 @@ from hotloop.system.ranks import Ranks
 from hotloop.system.seeds import NetworkRng, derive_seed
 from hotloop.training.collector import Collector
 from hotloop.training.env_identity import describe_env
+from hotloop.training.info_meter import InfoMeter
 from hotloop.training.meters import Totals, add_totals
 from hotloop.training.mode import Mode
 from hotloop.training.named_dataset import NamedDataset
@@ -54,6 +56,7 @@ class Engine:
         mode: Mode,
         saved_task: Task | None = None,
         resumes: bool = False,
+        log_info: Sequence[str] = (),
     ) -> None:
         """`saved_task` is that of the weights that will be loaded, into a new run unless it `resumes`."""
         self.mode, self.ranks, device = mode, ranks, mode.device
@@ -69,7 +72,7 @@ class Engine:
             RunningStatistics(self.env),
         )
         self._unjudged_steps = self._unjudged_episodes = 0
-        self.num_envs = self.env.num_envs if self.env else 0
+        self.num_envs, self.copies = (self.env.num_envs, copies_in(self.env)) if self.env else (0, 0)
         with ExitStack() as on_failure:
             if self.env is not None and env is not None and can_rebuild(env):
                 on_failure.callback(self.env.close)
@@ -106,7 +109,8 @@ class Engine:
             self.updater = kind(algorithm, self.task.spec(), run, derive_seed(seed, "weights"), mode)
             self.agent, self.collector = self.updater.agent, None
             if self.env is not None and start is not None:
-                self.collector = Collector(self.env, self.agent, self.task, start, derive_seed(self.seed, "act"), mode)
+                act_seed, info_meter = derive_seed(self.seed, "act"), InfoMeter(log_info) if log_info else None
+                self.collector = Collector(self.env, self.agent, self.task, start, act_seed, mode, info_meter)
             on_failure.pop_all()
         self.network_rng = NetworkRng(derive_seed(self.seed, "networks"), device)
         # On CUDA an update is only launched, so it also overlaps with a simulator in this very process.
@@ -170,6 +174,17 @@ class Engine:
         """Before the first step of a call."""
         self.agent.anneal(self.clock(steps, total)._replace(previous=steps - self.clock_lag))
 
+    def end_of_round(self, steps: int) -> int:
+        """The count at which the round that follows `steps` is over."""
+        size = self.agent.round_steps * self.num_envs
+        return steps + size - (steps - self.clock_lag) % size
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        assert self.collector is not None
+        results = self.collector.env.call(name, *args, **kwargs)
+        self.collector.follow_changes_to_env(self.mode)
+        return results
+
     def begin_round(self, steps: int) -> None:
         """Set the agent's clock back to the start of a round, for a rollout that is empty or a batch of a new size."""
         self.clock_lag += (steps - self.clock_lag) % (self.agent.round_steps * self.num_envs)
@@ -197,9 +212,16 @@ class Engine:
         self.collector.restart(derive_seed(self.seed, "env", steps * self.ranks.count))
         self.mid_step = False
 
+    def drain_meters(self) -> Totals:
+        """All that has been summed since the last row of the log, but for the episodes."""
+        totals = self.updater.drain_meters()
+        if self.collector is not None and self.collector.info_meter is not None:
+            self.collector.info_meter.drain(totals)
+        return totals
+
     def means(self, with_episodes: bool) -> dict[str, float]:
         """Of every metric since the last call, over all ranks."""
-        own, combined = self.updater.drain_meters(), Totals()
+        own, combined = self.drain_meters(), Totals()
         if self.collector is not None and with_episodes:
             own = self.collector.tally.drain(self.collector.env.reports_success) | own
             self._unjudged_episodes += int(own["episode_return"][1])
@@ -227,6 +249,10 @@ class Engine:
             self._check_border(steps, episodes)
         check_faults(self.modules())
         self.mode.warn_of_frozen_values()
+
+    def warn_of_absent_info(self) -> None:
+        if self.collector is not None and self.collector.info_meter is not None:
+            self.collector.info_meter.warn_of_absent_keys()
 
     def compare_ranks(self) -> None:
         """Warn if they have stopped sharing one policy."""

@@ -15,6 +15,7 @@ from hotloop.data import OfflineDataset
 from hotloop.envs import TensorEnv
 from hotloop.envs.make import can_rebuild
 from hotloop.envs.origin import layers
+from hotloop.envs.parallel import ParallelEnvs
 from hotloop.envs.singles import SingleEnvs
 from hotloop.envs.vector import VectorAdapter
 
@@ -46,7 +47,7 @@ def describe_env(env: TensorEnv) -> str | None:
     simulator: Any = env
     if isinstance(env, VectorAdapter):
         simulator = getattr(env.env.unwrapped, "envs", [None])[0]
-    elif isinstance(env, SingleEnvs):
+    elif isinstance(env, SingleEnvs | ParallelEnvs):
         simulator = env.envs[0]
     if simulator is None:
         return None

@@ -59,10 +59,17 @@ class Loop:
             self._failure = self._failure or error
 
     def advance(
-        self, phase: Phase, end: int, intervals: list[int], bar: ProgressBar, on_pause: Callable[[int], None]
+        self,
+        phase: Phase,
+        end: int,
+        intervals: list[int],
+        bar: ProgressBar,
+        on_pause: Callable[[int], None],
+        on_round: Callable[[], object] | None = None,
     ) -> int:
         """Run to `end`, and call `on_pause` after each multiple of an interval, with the count at the last pause.
 
+        Before that, `on_round` is called if one of the agent's rounds has just ended.
         Gives the reason for which any rank has stopped, or 0.
         """
         engine, ranks = self.engine, self.engine.ranks
@@ -75,8 +82,12 @@ class Loop:
                 engine.anneal(phase.done // ranks.count, math.ceil(phase.horizon / ranks.count))
             while phase.done < end and not ranks.largest(self.reason_to_stop):
                 since = phase.done
-                self._run_until(min([end, *map(phase.next_multiple, intervals)]), phase, end, bar)
+                round_end = end if on_round is None else engine.end_of_round(since // ranks.count) * ranks.count
+                self._run_until(min([end, round_end, *map(phase.next_multiple, intervals)]), phase, end, bar)
                 with self.signals.may_give_up(False):
+                    if on_round is not None and phase.done == round_end:
+                        with self.errors_deferred():
+                            on_round()
                     on_pause(since)
         return ranks.largest(self.reason_to_stop)
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -36,7 +37,7 @@ class Mode:
         self.graphs: list[Captured] = []
         self._networks = weakref.WeakSet[Network]()
         self._flags = functools.partial(_flags, precision, deterministic, self._networks)
-        self._frozen: list[FrozenValues] = []
+        self._frozen: dict[Callable[..., Any], list[FrozenValues]] = {}  # by what `prepare` gave
 
     def adopt(self, agent: nn.Module) -> None:
         """Its networks are those that `precision` applies to."""
@@ -47,20 +48,32 @@ class Mode:
         name = getattr(fn, "__qualname__", repr(fn))
         fn = _without_its_owner(fn) if inspect.ismethod(fn) else fn
         has_flags = self.precision != "float32" or self.deterministic
+        frozen = []
         if self.compiled:
             fn = _compiler().Compiled(fn, fixed_inputs, self._flags if has_flags else nullcontext, self.deterministic)
-            self._frozen.append(fn.frozen)
+            frozen.append(fn.frozen)
         elif has_flags:
             fn = self._flags()(fn)
-        if self.graph_type is None:
-            return fn
-        self.graphs.append(self.graph_type(fn, device=self.device, fixed_inputs=fixed_inputs, borrow_outputs=True))
-        self.graphs[-1].name = self.graphs[-1].frozen.name = name
-        self._frozen.append(self.graphs[-1].frozen)
-        return self.graphs[-1]
+        if self.graph_type is not None:
+            fn = graph = self.graph_type(fn, device=self.device, fixed_inputs=fixed_inputs, borrow_outputs=True)
+            graph.name = graph.frozen.name = name
+            self.graphs.append(graph)
+            frozen.append(graph.frozen)
+        self._frozen[fn] = frozen
+        return fn
+
+    def renewed(self, prepared: Callable[..., Any], fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`prepared`, or `fn` prepared again if a Python value that it was recorded with has changed since."""
+        if not any(frozen.has_changed() for frozen in self._frozen[prepared]):
+            return prepared
+        del self._frozen[prepared]
+        if isinstance(prepared, Captured):
+            prepared.release()
+            self.graphs.remove(prepared)
+        return self.prepare(fn)
 
     def warn_of_frozen_values(self) -> None:
-        for frozen in self._frozen:
+        for frozen in itertools.chain(*self._frozen.values()):
             frozen.look()
 
     def release_graphs(self) -> None:

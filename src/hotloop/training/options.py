@@ -9,6 +9,7 @@ class OnLoading(Enum):
     FOUND_AGAIN = auto()  # likewise, but from the checkpoint's tensors or from where it lies
     ASKED_FOR = auto()  # an id is restored; a Python object must be given again before it is needed
     LEFT_OUT = auto()  # a function of the program that ran, on which the run's results do not depend
+    MISSED = auto()  # one on which they may depend, so loading warns unless it is given again
     REFUSED = auto()  # it says how a run begins
 
 
@@ -24,6 +25,8 @@ ON_LOADING = {
     "run_dir": OnLoading.FOUND_AGAIN,
     "log_every": OnLoading.RESTORED,
     "on_log": OnLoading.LEFT_OUT,
+    "log_info": OnLoading.RESTORED,
+    "on_rollout": OnLoading.MISSED,
     "checkpoint_every": OnLoading.RESTORED,
     "eval_every": OnLoading.RESTORED,
     "eval_episodes": OnLoading.RESTORED,
@@ -36,6 +39,7 @@ ON_LOADING = {
     "progress": OnLoading.RESTORED,
     "image_layout": OnLoading.RESTORED,
 }
+LATER_OPTIONS = {"log_info": ()}  # which an earlier checkpoint lacks, with the values that its run had
 # These say where a run takes place and how it is watched. Ranks may differ in them, and run.toml leaves them out.
 LOCAL_OPTIONS = ("device", "tensorboard", "progress")
 PYTHON_OBJECT = "a Python object"  # stands in a manifest for what it cannot hold

@@ -8,7 +8,7 @@ import gymnasium as gym
 from hotloop.contract import declared
 from hotloop.envs import EnvLike
 from hotloop.envs.make import can_rebuild
-from hotloop.errors import ChangeError, CheckpointError, DeviceError, RankError, SettingError
+from hotloop.errors import ChangeError, CheckpointError, DeviceError, RankError, SettingError, warn
 from hotloop.io.archive import Archive, PathLike
 from hotloop.io.descriptions import Task, algorithm_from_json, as_saved, names_code
 from hotloop.io.run_folder import run_dir_of
@@ -19,7 +19,7 @@ from hotloop.system.ranks import Ranks
 from hotloop.training.changes import Change, changes_since, reshaping, with_changes
 from hotloop.training.engine import Engine
 from hotloop.training.named_dataset import dataset_named_in, named_dataset_of
-from hotloop.training.options import PYTHON_OBJECT, OnLoading, options_that_are, recorded_env
+from hotloop.training.options import LATER_OPTIONS, PYTHON_OBJECT, OnLoading, options_that_are, recorded_env
 from hotloop.training.phase import Phase
 from hotloop.training.shards import SavedShard
 
@@ -41,7 +41,8 @@ class SavedRun:
         self.changes: list[Change] = []
         with self.archive.interpreting():
             self.task = Task.from_json(self.archive.manifest["task"])
-            self.num_envs = self.state["options"]["num_envs"] or 0
+            self.state["options"] = LATER_OPTIONS | self.state["options"]
+            self.num_envs = self.state.get("rows", self.state["options"]["num_envs"] or 0)  # one for each agent
             self.device = given.get("device") or _if_present(self.state["options"]["device"])
 
     def algorithm(self, given: Any, changes: Mapping[str, Any]) -> Any:
@@ -91,6 +92,9 @@ class SavedRun:
         if "dataset" in options and self.given.get("dataset", True) is None:
             raise SettingError("The run cannot go on without its dataset. Leave dataset out, or use start_from=.")
         options |= self.given
+        for name in set(options_that_are(OnLoading.MISSED)) - self.given.keys():
+            if self.state.get(name) == PYTHON_OBJECT:
+                warn(f"The run had an {name}, which a checkpoint cannot hold. Pass it again, or pass {name}=None.")
         if self.names_dataset:
             options["dataset"] = dataset_named_in(self.archive, self.given.get("dataset"))
         if self.lacks_eval_env and options["eval_every"]:

@@ -1,8 +1,9 @@
 """The trainer, as its user sees it. It never asks which algorithm it runs."""
 
 import functools
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from hotloop.contract import Algorithm
 from hotloop.data import OfflineDataset
 from hotloop.data.fit import has_bounds
 from hotloop.envs import EnvLike
-from hotloop.envs.make import can_rebuild
+from hotloop.envs.make import as_recipe, can_rebuild
 from hotloop.errors import CheckpointError, EnvError, RankError, SettingError, Warnings, warn
 from hotloop.graphs import heartbeat
 from hotloop.graphs.capture import Capture
@@ -33,8 +34,10 @@ from hotloop.training.engine import Engine
 from hotloop.training.env_identity import describe_origin
 from hotloop.training.evaluator import Evaluator
 from hotloop.training.loop import ASKED, Loop
+from hotloop.training.meters import add_totals
 from hotloop.training.mode import Mode
 from hotloop.training.options import LOCAL_OPTIONS, PYTHON_OBJECT, OnLoading, options_that_are
+from hotloop.training.own_figures import joined_with_own, own_totals, split_own
 from hotloop.training.phase import Phase
 from hotloop.training.progress import ProgressBar, say
 from hotloop.training.resuming import SavedRun
@@ -70,6 +73,8 @@ class Trainer:
         run_dir: PathLike | None = None,
         log_every: int | None = None,
         on_log: Callable[[dict[str, float]], object] | None = None,
+        log_info: Sequence[str] = (),
+        on_rollout: Callable[["Trainer"], object] | None = None,
         checkpoint_every: int | None = None,
         eval_every: int | None = None,
         eval_episodes: int = 10,
@@ -88,20 +93,25 @@ class Trainer:
         check.require_count(1, eval_episodes=eval_episodes)
         check.require_valid("precision", precision, Precision)
         check.require_flag(deterministic=deterministic)
+        check.require_valid("log_info", log_info, check.InfoKeys)
+        for name, hook in check.given(on_log=on_log, on_rollout=on_rollout).items():
+            check.require_valid(name, hook, Callable[..., object])
         _require_parts(env, algorithm, dataset)
         require_held_out(validation, dataset)
         if checkpoint_every and run_dir is None:
             raise SettingError("checkpoint_every saves into the run's folder. Give run_dir too.")
         require_float32()
+        (env, num_envs), (eval_env, _) = as_recipe(env, num_envs), as_recipe(eval_env, None)
         self.device, self.seed = resolve_device(device), int(seed)
         self.log_every, self.checkpoint_every, self.eval_every = log_every, checkpoint_every, eval_every
         self.eval_episodes, self.on_log, self.ranks = eval_episodes, on_log, join_ranks(self.device)
+        self.log_info, self.on_rollout = tuple(log_info), on_rollout
         self.progress = progress and self.ranks.index == 0
         self.extra_config: dict[str, Any] = {}  # more entries for the run's run.toml
         self._evaluator = Evaluator(env, eval_env, is_periodic=bool(eval_every))
         self._folder, self._closed = None if run_dir is None else RunFolder(run_dir, tensorboard), False
         self._offline, self._online = Phase("updates", pretrain_updates), Phase("steps", total_steps)
-        self._is_in_on_log, self._warnings = False, Warnings()
+        self._is_in_on_log, self._warnings, self._row = False, Warnings(), dict[str, float]()
         own_device = str(self.device) if self.ranks.count == 1 else self.device.type
         self._as_given: dict[str, Any] = {
             "device": "auto" if device == "auto" else own_device,
@@ -122,6 +132,7 @@ class Trainer:
             mode,
             saved.task if saved else None,
             resumes=self._saved is not None,
+            log_info=self.log_info,
         )
         self.agent, self.env, self._loop = self.engine.agent, self.engine.env, Loop(self.engine)
         filled_in = self.engine.updater.algorithm
@@ -142,7 +153,7 @@ class Trainer:
             self.ranks.require_same(self.policy.to_json() | shared | {"dataset": dataset is not None})
             on_failure.pop_all()
         if self.progress:
-            envs = f"{self.engine.num_envs * self.ranks.count} x {self.engine.task.env_id or 'your environment'}"
+            envs = f"{self.engine.copies * self.ranks.count} x {self.engine.task.env_id or 'your environment'}"
             where = describe_device(self.device) + f" in each of {self.ranks.count} ranks" * (self.ranks.count > 1)
             say(f"{type(algorithm).__name__} on {envs if self.env else 'a dataset'}, using {where}")
             for fact in _facts_about(dataset, self.engine):
@@ -169,6 +180,11 @@ class Trainer:
     @property
     def pretrain_updates(self) -> int | None:
         return self._offline.total
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest row of the log. Before the first, it is empty."""
+        return dict(self._row)
 
     def best_policy(self) -> Policy:
         """A copy of the policy with the highest return of `eval_every`, or else with the lowest `validation_loss`."""
@@ -209,6 +225,23 @@ class Trainer:
         """End the running or the next call where it can be saved. Safe in `on_log` and in a signal handler."""
         self._loop.stop()
 
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call the method `name` of every training environment, as a curriculum does. Gives the list of results.
+
+        A batched simulator is called once. On several ranks, each must call it, as `on_rollout` does.
+        """
+        if self.env is None or self._closed:
+            raise EnvError("This trainer has no open environment to call. Build or load one that has.")
+        if name in ("reset", "step", "close"):
+            raise EnvError(f"The trainer does each {name} itself. Have your method change what the next one does.")
+        if self._is_in_on_log and self.ranks.count > 1:
+            raise RankError("on_log runs only on the first rank, so this would miss the others. Use on_rollout.")
+        return self.engine.call(name, args, kwargs)
+
+    def log(self, figures: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Put figures of your own into the next row of the log. One that is given several times shows its mean."""
+        add_totals(self.engine.updater.totals, own_totals({**(figures or {}), **named}))
+
     def evaluate(
         self,
         episodes: int = 10,
@@ -242,6 +275,7 @@ class Trainer:
                 "online": self._online.counters(),
                 "open_horizons": [self._offline.open_horizon, self._online.open_horizon],
                 "updates": self.updates,
+                "rows": self.engine.num_envs,
                 "best": self._best.score,
                 "best_by": self._best_by,
                 "validation": held_out,
@@ -249,6 +283,8 @@ class Trainer:
                 "env_description": self.engine.env_description,
                 "env_action_space": None if self.env is None else space_to_json(self.env.action_space),
                 "origin": self._origin,
+                "on_rollout": self.on_rollout and PYTHON_OBJECT,
+                "latest_row": {name: x for name, x in self._row.items() if math.isfinite(x)},
                 "folder": self._folder and self._folder.state_for(path),
                 "ranks": self.ranks.gather(own),
             }
@@ -317,7 +353,7 @@ class Trainer:
         loop, folder, start, end = self._loop, self._folder, phase.done, phase.plan(count)
         self.ranks.require_same({phase.unit: end})
         intervals = self.log_every or phase.log_interval, self.eval_every, self.checkpoint_every
-        self._timed_from, self._row = (time.perf_counter(), phase.done), self._counters()
+        self._timed_from, row_before = (time.perf_counter(), phase.done), self._row
         with ExitStack() as at_the_end:
             bar = at_the_end.enter_context(loop.running(phase, end, folder is not None, self.progress))
             if phase.is_online:
@@ -328,7 +364,8 @@ class Trainer:
                 if self.eval_every or (self._validation and not phase.is_online):
                     folder.claim(BEST)
             on_pause = functools.partial(self._on_pause, phase, bar)
-            reason = loop.advance(phase, end, [every for every in intervals if every], bar, on_pause)
+            on_round = functools.partial(self.on_rollout, self) if self.on_rollout and phase.is_online else None
+            reason = loop.advance(phase, end, [every for every in intervals if every], bar, on_pause, on_round)
             if reason <= ASKED and phase.done > phase.logged:
                 self._log(phase, bar)
                 with heartbeat.resting():  # the others wait here for the first rank's `on_log`
@@ -338,7 +375,7 @@ class Trainer:
         if reason <= ASKED and loop.signals.received and folder and self.ranks.count == 1:
             self._checkpoint(folder)  # for a signal in the very last moment
         loop.leave(reason)
-        return self._row
+        return self._counters() if self._row is row_before else self._row
 
     def _warn_if_nothing_is_learned(self, end: int) -> None:
         """A call that ends before the run does may be one of many short ones."""
@@ -369,7 +406,8 @@ class Trainer:
     @heartbeat.resting()
     def _log(self, phase: Phase, bar: ProgressBar, evaluating: bool = False) -> None:
         (then, done_then), leads = self._timed_from, self.ranks.index == 0
-        row = self._counters() | self.engine.means(with_episodes=phase is self._online)
+        means, own = split_own(self.engine.means(with_episodes=phase is self._online))
+        row = self._counters() | means
         row[f"{phase.unit}_per_second"] = (phase.done - done_then) / (time.perf_counter() - then)
         phase.logged = phase.done
         self.engine.compare_ranks()
@@ -381,10 +419,13 @@ class Trainer:
                     self._keep_if_best(-row["validation_loss"])
             if evaluating and leads:
                 row |= self._evaluate_and_keep_the_best()
+        row = joined_with_own(row, own, self._warnings)
         if self._folder and leads:
             self._folder.write(row)
         with self._loop.errors_deferred():
             self.engine.check()
+            if phase.is_online and (row["episodes"] or phase.done >= (phase.total or 0)):
+                self.engine.warn_of_absent_info()
             if self.on_log is not None and leads:
                 self._call_on_log(self.on_log, dict(row))
         bar.latest |= row
@@ -436,7 +477,7 @@ class Trainer:
         """The constructor's arguments that a checkpoint keeps."""
         mode = self.engine.mode
         elsewhere = self._as_given | {
-            "num_envs": self.engine.num_envs or None,
+            "num_envs": self.engine.copies or None,
             "image_layout": self.engine.task.image_layout,
             "eval_env": self._evaluator.recorded_env,
             "capture": mode.graph_type is not None,
@@ -467,6 +508,7 @@ class Trainer:
     def _restore(self, saved: SavedRun) -> None:
         saved.restore_phases(self._offline, self._online)
         self._origin = {name: str(x) for name, x in saved.state["origin"].items() if name != "env"} | self._origin
+        self._row = {str(name): float(x) for name, x in saved.state.get("latest_row", {}).items()}
         self._evaluator.asks_for_env, folder = saved.lacks_eval_env, self._folder
         if "validation" not in saved.given:
             self._validation = Validation.saved_in(saved.archive, self.engine)

@@ -12,7 +12,7 @@ from hotloop.contract import Abilities, Agent, Algorithm, Clock, Run, Spec, Work
 from hotloop.errors import CapacityError, SettingError
 from hotloop.graphs import heartbeat
 from hotloop.nets.modes import TrainingMode
-from hotloop.optim import Optimizer
+from hotloop.optim import Optimizer, Scheduled
 from hotloop.settings import fill_defaults
 from hotloop.system.ranks import share_among
 from hotloop.system.seeds import seeded
@@ -39,21 +39,30 @@ class Updater:
             warn_of_futile_settings(declared(self.algorithm, "resolved")(spec), run)
         self._named_as_unsaved: set[str] = set()
         self.prepared: dict[Work, tuple[Meter, Callable[[], None]]] = {}
+        self._round = self.agent.round_steps * run.num_envs
         self._adopt_parts()
         self.ranks.broadcast(self.agent.parameters())
 
     def learn(self, clock: Clock) -> None:
         self.agent.anneal(clock)
+        if self._schedules and clock.steps % self._round == 0:
+            self._follow_schedules((clock.steps - self._round) / clock.total)
         self._run(self.agent.due(clock))
 
     def pretrain(self, clock: Clock) -> None:
         self.agent.anneal_offline(clock)
+        self._follow_schedules(clock.previous / clock.total)
         self._run(self.agent.due_offline(clock))
 
     def drain_meters(self) -> Totals:
         for meter, _ in self.prepared.values():
             meter.drain(self.totals)
         return self.totals
+
+    def _follow_schedules(self, progress: float) -> None:
+        """After `anneal`, so that the user's function takes the place of the agent's own decay."""
+        for schedule in self._schedules:
+            schedule.follow(progress)
 
     def _run(self, due: Iterable[Work]) -> None:
         for work in due:
@@ -80,6 +89,7 @@ class Updater:
         """Tell the agent's parts what they cannot know. It is done again for each new kind of work, for later ones."""
         share_among(self.ranks, self.agent)
         self.mode.adopt(self.agent)
+        self._schedules = [x for x in self.agent.modules() if isinstance(x, Scheduled) and x.function is not None]
         names = {parameter: name for name, parameter in self.agent.named_parameters()}
         for module in self.agent.modules():
             if isinstance(module, Optimizer):

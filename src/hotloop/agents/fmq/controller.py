@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hotloop.agents.fmq.trials import ARMS, CHALLENGER, SEARCH
 from hotloop.contract import Controller, Decision, Spec
-from hotloop.errors import SettingError
+from hotloop.errors import SettingError, SpaceError
 from hotloop.flow.networks import Actor, Critics
 from hotloop.flow.particles import Reward
 from hotloop.flow.search import BestOfN, FromNoise, Search
@@ -173,6 +173,16 @@ class FMQController(Controller):
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
         critics, seen = self._critics(), self.perceive(self._latest(obs, carry, first))
         return self._q(critics.encoder(seen), self._searched(self.search, seen, None, Rng(0, first.device).generator))
+
+    def action_values(
+        self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None, action: Tree = None
+    ) -> Tensor:
+        """The critics judge the steps that are played of a chunk together, so `action` is those, time first."""
+        critics, steps = self._critics(), self.settings.played_steps
+        if (given := len(action) // len(first)) not in (steps, self.settings.chunk):
+            raise SpaceError(f"The critics judge {steps} action(s) together, but got {given}. Give a plan(obs).")
+        played = action.view(len(first), given, -1)[:, :steps].flatten(1)
+        return self._q(critics.encoder(self.perceive(self._latest(obs, carry, first))), played)
 
     def plan(self, obs: Tree, generator: torch.Generator | None) -> Tensor:
         """A chunk for each row. With a `history`, `obs` is [rows, history, ...], oldest first."""

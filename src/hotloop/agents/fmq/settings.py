@@ -1,5 +1,6 @@
 """FMQ's settings, their presets, and the defaults that follow the task and the data."""
 
+import functools
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Annotated, Any, ClassVar, Literal
@@ -30,6 +31,8 @@ from hotloop.settings import (
     NonNegative,
     Positive,
     Range,
+    Rate,
+    Schedule,
     WholeNumber,
     Widths,
     fill_defaults,
@@ -56,7 +59,7 @@ IMITATION: dict[str, Any] = {
 class FMQ(Settings):
     """A flow-map policy for bounded Box actions. A setting left at None is chosen to suit the task and the data."""
 
-    lr: NonNegative | None = None
+    lr: Rate | None = None
     """Adam's rate at the start of each phase: 1e-3, or 3e-4 with images. A residual network has 2e-3, or 1e-3."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over each phase."""
@@ -134,7 +137,7 @@ class FMQ(Settings):
     """A function that makes a pretrained network, which all cameras share in the place of those."""
     encoder: EncoderFactory | None = None
     """A function from the observation space to a module that gives [batch, features], in the place of them all."""
-    encoder_lr: NonNegative | None = None
+    encoder_lr: Rate | None = None
     """The encoder's own rate: lr, or a tenth of it with a backbone. 0 freezes the encoder."""
     share_encoder: bool | None = None
     """One encoder serves the actor and the critics, and reads each frame alone. On, but for the paper's settings."""
@@ -146,6 +149,7 @@ class FMQ(Settings):
     """The same for each critic, which reads the features joined to the chunk."""
 
     settings_of_older_files: ClassVar = {"trials": False, "share_encoder": False}
+    learning_only: ClassVar = ("lr", "encoder_lr")
     presets: ClassVar = ("imitation", "published")
     optional_parts: ClassVar = ("critics", "trials")
     inputs_of_weights: ClassVar = ("image_size", "crop")
@@ -199,7 +203,7 @@ class FMQ(Settings):
     def resolved(self, spec: Spec) -> Any:
         others = {"critics": 2 if spec.has_rewards else 0, "target_candidates": min(self.candidates, 4)}
         filled = fill_defaults(self, self._by_input(spec) | others | {"share_encoder": True})
-        return fill_defaults(filled, {"encoder_lr": filled.lr / 10}) if self.backbone and filled.lr else filled
+        return fill_defaults(filled, {"encoder_lr": _a_tenth_of(filled.lr)}) if self.backbone and filled.lr else filled
 
     @property
     def played_steps(self) -> int:
@@ -246,3 +250,11 @@ class FMQ(Settings):
         defaults = IMAGE_DEFAULTS if images else VECTOR_DEFAULTS
         is_built_in_residual = self.network == "residual" and self.actor is None
         return defaults | {"lr": 1e-3 if images else 2e-3} if is_built_in_residual else defaults
+
+
+def _a_tenth_of(rate: Rate) -> Rate:
+    return functools.partial(_a_tenth_at, rate) if callable(rate) else rate / 10
+
+
+def _a_tenth_at(schedule: Schedule, progress: float) -> float:
+    return schedule(progress) / 10

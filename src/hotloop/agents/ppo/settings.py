@@ -1,0 +1,225 @@
+"""PPO's settings and their defaults."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import gymnasium as gym
+
+from hotloop.agents.off_policy import growth, power_of_two_below
+from hotloop.agents.ppo.agent import PPOAgent
+from hotloop.agents.ppo.controller import Activation, PPOController
+from hotloop.contract import (
+    Run,
+    Settings,
+    Spec,
+)
+from hotloop.errors import SettingError
+from hotloop.nets.distributions import ActionDistribution, StdType
+from hotloop.nets.encoders import EncoderFactory, has_image
+from hotloop.nets.mlp import HeadFactory
+from hotloop.settings import (
+    Count,
+    DefaultCount,
+    Fraction,
+    Keys,
+    NonNegative,
+    Positive,
+    Rate,
+    Schedule,
+    Widths,
+    fill_defaults,
+    is_given,
+    suggesting_names,
+)
+from hotloop.spaces.structure import is_image
+
+Defaults = dict[str, Any]
+VECTOR_DEFAULTS: Defaults = {"lr": 2e-3, "epochs": 10, "hidden": (64, 64), "entropy_bonus": 0.0, "memory_size": 64}
+IMAGE_DEFAULTS: Defaults = {"lr": 2.5e-4, "epochs": 3, "hidden": (), "entropy_bonus": 0.01, "memory_size": 512}
+# The usual settings of rsl_rl (Schwarke et al., 2025) for locomotion, as Isaac Lab and mjlab have them.
+RSL_RL: Defaults = {
+    "lr": 1e-3,
+    "lr_decay": False,
+    "adaptive_kl": 0.01,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "rollout_steps": 24,
+    "epochs": 5,
+    "minibatches": 4,
+    "hidden": (512, 256, 128),
+    "activation": "elu",
+    "orthogonal_init": False,
+    "initial_std": 1.0,
+    "std_type": "scalar",
+    "clip": 0.2,
+    "value_clip": 0.2,
+    "entropy_bonus": 0.01,
+    "value_weight": 1.0,
+    "max_grad_norm": 1.0,
+    "clip_gradients_separately": True,
+    "adam_eps": 1e-8,
+    "normalize_returns": False,
+}
+SHORTEST_ROLLOUT, MINIBATCH_ROWS_PER_ENV, LARGEST_IMAGE_MINIBATCH = 32, 4, 2048  # of the defaults
+
+
+@suggesting_names
+@dataclass(frozen=True, kw_only=True)
+class PPO(Settings):
+    """Proximal policy optimisation. A setting left at None is chosen to suit the observations."""
+
+    lr: Rate | None = None
+    """Adam's rate at the start: 2e-3, or 2.5e-4 with images. Up to twice that with many environments."""
+    lr_decay: bool = True
+    """Lower the rate linearly to 0 over the run. A rate that is a function, or that adapts, ignores this."""
+    adaptive_kl: Positive | None = None
+    """Adapt the rate before each update, to keep the KL divergence from the rollout's policy near this."""
+    target_kl: Positive | None = None
+    """Skip the rest of a rollout's updates once that divergence passes 1.5 times this."""
+    gamma: Fraction = 0.99
+    """The discount per step."""
+    gae_lambda: Fraction = 0.95
+    """How far advantages look ahead: 0 is one step, 1 the whole rollout."""
+    rollout_steps: Count = DefaultCount(128)
+    """Steps of each environment between rounds of updates. It falls to 32 with many environments."""
+    epochs: Count | None = None
+    """Passes over each rollout: 10, or 3 with images. The 10 falls to 5 with many environments."""
+    minibatch_size: Count = DefaultCount(128)
+    """Transitions per update. It grows to 4 for each environment."""
+    minibatches: Count | None = None
+    """Split each rollout into this many, in the place of minibatch_size."""
+    hidden: Widths | None = None
+    """Layer widths of the actor and of the critic, after the encoder: (64, 64), or none with images."""
+    critic_hidden: Widths | None = None
+    """Other widths for the critic."""
+    activation: Activation | None = None
+    """Of the hidden layers: tanh."""
+    orthogonal_init: bool = True
+    """Start with orthogonal weights, and with a small last layer in the actor. Otherwise, as torch's layers start."""
+    initial_std: Positive | None = None
+    """The deviation that continuous actions start with: 1. Bounded actions count as running from -1 to 1."""
+    std_type: StdType | None = None
+    """What is learned: the deviation's log, by default, or the scalar deviation itself."""
+    frame_stack: Count | None = None
+    """Observations that the networks see at once: 1, or 4 for a lone greyscale image and the built-in encoder."""
+    clip: Positive | Schedule = 0.2
+    """How far the probability ratio may move from 1."""
+    value_clip: Positive | None = None
+    """How far a value is rewarded for moving: in reward units, or with normalize_returns, in deviations."""
+    reward_clip: Positive | None = None
+    """Learn from rewards that are clipped to this size. The log keeps the true ones."""
+    entropy_bonus: Rate | None = None
+    """The weight of the entropy: 0, or 0.01 with images."""
+    value_weight: NonNegative = 0.5
+    """The weight of the critic's squared error."""
+    max_grad_norm: Positive | None = 0.5
+    """The limit on the gradient's norm."""
+    clip_gradients_separately: bool = False
+    """Apply that limit to the critic's own layers and to all the others, each by themselves."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's decay, of every parameter."""
+    adam_eps: Positive = 1e-5
+    """Added to the root of Adam's running square."""
+    normalize_observations: bool = True
+    """Standardise vector observations by running statistics."""
+    normalize_pixels: bool = False
+    """Standardise images too, pixel by pixel."""
+    normalize_returns: bool = True
+    """Have the critic predict standardised returns, so that the reward's scale does not matter."""
+    recurrent: bool = False
+    """Put a GRU after the encoder."""
+    memory_size: Count | None = None
+    """The GRU's width: 64, or 512 with images."""
+    sequence_length: Count = 16
+    """Steps through which the GRU's gradient flows."""
+    actor_keys: Keys | None = None
+    """The keys of a Dict observation that the actor sees. None means all."""
+    critic_keys: Keys | None = None
+    """The keys that the critic sees. None means all."""
+    encoder: EncoderFactory | None = None
+    """A function from the observation space to a module that gives [batch, features]."""
+    actor_head: HeadFactory | None = None
+    """A function from the numbers of features and outputs to a module, in the place of the actor's MLP."""
+    critic_head: HeadFactory | None = None
+    """The same for the critic."""
+
+    default_num_envs: ClassVar[int] = 8
+    inputs_of_weights: ClassVar = ("actor_keys", "critic_keys", "activation")
+    learning_only: ClassVar = ("lr", "clip", "entropy_bonus")
+    only_at_start: ClassVar = ("initial_std", "orthogonal_init")
+    presets: ClassVar = ("rsl_rl",)
+    settings_of_older_files: ClassVar = {"activation": "tanh", "initial_std": 1.0, "std_type": "log", "frame_stack": 1}
+
+    @classmethod
+    def rsl_rl(cls, **changes: Any) -> Self:
+        """The settings with which rsl_rl usually trains legged robots, for thousands of environments."""
+        usual = dict(RSL_RL)
+        if "minibatch_size" in changes:
+            del usual["minibatches"]
+        if callable(changes.get("lr")):
+            del usual["adaptive_kl"]
+        return cls(**usual | changes)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adaptive_kl and callable(self.lr):
+            raise SettingError(
+                "adaptive_kl sets the rate itself. Give lr as the number to start from, or leave it out."
+            )
+        if self.minibatches and self.minibatch_size != PPO.minibatch_size:
+            raise SettingError("minibatches and minibatch_size each say how a rollout is split. Give only one.")
+        size = self.sequence_length if self.minibatches else self.minibatch_size
+        if self.recurrent and (self.rollout_steps % self.sequence_length or size % self.sequence_length):
+            raise SettingError(
+                f"rollout_steps ({self.rollout_steps}) and minibatch_size ({self.minibatch_size}) must be "
+                f"multiples of sequence_length ({self.sequence_length}). Change one of the three."
+            )
+
+    def resolved(self, spec: Spec) -> Any:
+        space = spec.observation_space
+        is_greyscale = is_image(space) and (space.shape or ())[0] == 1
+        frames = 4 if is_greyscale and not self.recurrent and self.encoder is None else 1
+        others = {"activation": "tanh", "initial_std": 1.0, "std_type": "log", "frame_stack": frames}
+        return fill_defaults(self, (IMAGE_DEFAULTS if has_image(space) else VECTOR_DEFAULTS) | others)
+
+    def frames_seen(self) -> int:
+        return self.frame_stack or 1
+
+    def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> Defaults:
+        """Many environments get shorter rollouts, and fewer passes over them in larger and bolder steps.
+
+        Each default also fits whichever of the others were given.
+        """
+        sees_images = has_image(spec.observation_space)
+        few = IMAGE_DEFAULTS if sees_images else VECTOR_DEFAULTS
+        sequence = self.sequence_length if self.recurrent else 1
+        rollout, minibatch = self.rollout_steps, self.minibatch_size
+        if not is_given(rollout):
+            shortest = max(SHORTEST_ROLLOUT, rollout // power_of_two_below(math.sqrt(growth(num_envs))))
+            while rollout > shortest and rollout // 2 >= sequence and rollout // 2 * num_envs >= minibatch:
+                rollout //= 2
+        if self.minibatches:
+            minibatch = rollout * num_envs // self.minibatches
+        elif not is_given(minibatch):
+            wanted = min(MINIBATCH_ROWS_PER_ENV, rollout) * num_envs
+            wanted = min(wanted, LARGEST_IMAGE_MINIBATCH) if sees_images else wanted
+            minibatch = max(minibatch, wanted // sequence * sequence)
+        # A larger minibatch has a less noisy gradient, but the clip still bounds how far a rollout can move the policy.
+        boldness = min(2.0, max(1.0, min(growth(num_envs) / 2, minibatch / PPO.minibatch_size)) ** (1 / 3))
+        return {
+            "rollout_steps": int(rollout),
+            "minibatch_size": int(self.minibatch_size if self.minibatches else minibatch),
+            "lr": few["lr"] * boldness,
+            "epochs": few["epochs"] if sees_images else round(few["epochs"] / boldness),
+        }
+
+    def make_distribution(self, action_space: gym.Space) -> ActionDistribution:
+        """A subclass may give any module that has the `size`, `choose` and `score` of this one."""
+        return ActionDistribution(action_space, self.initial_std or 1.0, self.std_type or "log")
+
+    def controller(self, spec: Spec) -> PPOController:
+        return PPOController(self, spec)
+
+    def build(self, spec: Spec, run: Run) -> PPOAgent:
+        return PPOAgent(self, spec, run)
