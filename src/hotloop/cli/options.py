@@ -63,7 +63,7 @@ class Options(Reading):
     steps: WholeNumber | None = None
     """Environment steps to train for: 100000 or 1000 for each environment, whichever is more. 0 only pretrains."""
     preset: str | None = None
-    """Other defaults for the algorithm's settings: imitation or published for fmq, flash for sac, and rsl_rl for ppo."""
+    """Other defaults for the settings: imitation or published for fmq, flash for sac, and rsl_rl for ppo."""
     num_envs: Count | None = None
     """Parallel environments in each rank. None takes the algorithm's own number."""
     dataset: str | None = None
