@@ -367,7 +367,8 @@ def test_a_worker_that_has_died_is_named_and_closes():
 def test_every_atari_id_is_preprocessed_and_keeps_its_own_sticky_actions(name, sticky):
     pytest.importorskip("ale_py")
     env = hl.envs.make_env(name, 1, "cpu")
-    assert env.observation_space.shape == (1, 84, 84) and env.env.spec.kwargs["repeat_action_probability"] == sticky
+    assert env.observation_space.shape == (1, 84, 84)
+    assert env._games.games[0].ale.getFloat("repeat_action_probability") == sticky
 
 
 def test_an_id_in_a_file_of_format_1_keeps_its_meaning():

@@ -28,6 +28,9 @@ def registered(name: str) -> str:
         if name not in gym.registry and pattern.match(name):
             with suppress(ImportError):  # the id is then reported as unknown
                 importlib.import_module(package)
+    if name.startswith("MinAtar/") and not any(known.startswith("MinAtar/") for known in gym.registry):
+        with suppress(ImportError):
+            importlib.import_module("minatar.gym").register_envs()
     return name
 
 

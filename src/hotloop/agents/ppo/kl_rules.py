@@ -13,7 +13,6 @@ from hotloop.optim import frozen_copy, polyak_update
 
 RATE_FACTOR, LOWEST_RATE, HIGHEST_RATE = 1.5, 1e-5, 1e-2
 STOPPING_MARGIN = 1.5
-ROUNDING = 1e-7  # a divergence below this is that of a policy which has not moved yet
 
 
 class KLRules:
@@ -23,9 +22,11 @@ class KLRules:
         self.adaptive_kl, self.target_kl, self.ranks = settings.adaptive_kl, settings.target_kl, run.ranks
         self.distribution, self.old_distribution = distribution, frozen_copy(distribution)
         self.has_stopped = torch.zeros((), dtype=torch.bool, device=run.device)
+        self.has_moved = torch.zeros_like(self.has_stopped)  # before that, a divergence above 0 is only rounding
 
     def begin_round(self) -> None:
         self.has_stopped.zero_()
+        self.has_moved.zero_()
         polyak_update(self.old_distribution, self.distribution)
 
     def divergence(self, old_outputs: Tensor, outputs: Tensor, log_ratio: Tensor, weight: Tensor) -> Tensor:
@@ -43,9 +44,10 @@ class KLRules:
         figures = {"kl": kl}
         if self.adaptive_kl:
             lowered, raised = (lr / RATE_FACTOR).clamp(min=LOWEST_RATE), (lr * RATE_FACTOR).clamp(max=HIGHEST_RATE)
-            is_too_small = (kl > ROUNDING) & (kl < self.adaptive_kl / 2)
+            is_too_small = self.has_moved & (kl > 0) & (kl < self.adaptive_kl / 2)
             adapted = torch.where(kl > 2 * self.adaptive_kl, lowered, torch.where(is_too_small, raised, lr))
             lr.copy_(torch.where(self.has_stopped, lr, adapted))
+            self.has_moved.fill_(True)
         if self.target_kl:
             self.has_stopped.logical_or_(kl > STOPPING_MARGIN * self.target_kl)
             figures["stopped_fraction"] = self.has_stopped.float()
