@@ -1,4 +1,4 @@
-"""PPO that also learns from each step's mirror image, as a legged robot's left and right allow (Mittal et al., 2024)."""
+"""PPO that also learns from each step's mirror image, as a robot's left and right allow (Mittal et al., 2024)."""
 
 import torch
 

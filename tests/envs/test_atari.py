@@ -139,7 +139,8 @@ def test_workers_play_what_one_process_plays_and_a_dead_one_is_named(monkeypatch
     alone = Atari("Breakout", 3, device="cpu")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     shared = Atari("Breakout", 3, device="cpu")
-    assert torch.equal(alone.reset(1)[0], shared.reset(1)[0]) and len(workers := list(shared._workers)) == 2
+    assert torch.equal(alone.reset(1)[0], shared.reset(1)[0]) and len(shared._workers) == 2
+    workers = shared._workers
     for action in torch.randint(4, (40, 3), generator=torch.Generator().manual_seed(0)):
         torch.testing.assert_close(alone.step(action), shared.step(action))
     workers[0].kill()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hotloop.contract import Metrics, Run
+from hotloop.nets.distributions import ActionDistribution
 from hotloop.optim import frozen_copy, polyak_update
 
 RATE_FACTOR, LOWEST_RATE, HIGHEST_RATE = 1.5, 1e-5, 1e-2
@@ -30,8 +31,8 @@ class KLRules:
         polyak_update(self.old_distribution, self.distribution)
 
     def divergence(self, old_outputs: Tensor, outputs: Tensor, log_ratio: Tensor, weight: Tensor) -> Tensor:
-        """The mean over all ranks' rows. It is exact, unless a user's own distribution has no `divergence`."""
-        if hasattr(self.distribution, "divergence"):
+        """The mean over all ranks' rows. It is exact, but for a user's own distribution, where it is estimated."""
+        if type(self.distribution) is ActionDistribution:
             each = self.old_distribution.divergence(old_outputs, self.distribution, outputs)
         else:
             each = log_ratio.expm1() - log_ratio
