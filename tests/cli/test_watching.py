@@ -1,5 +1,4 @@
 import shlex
-from functools import partial
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -49,12 +48,13 @@ def test_a_video_has_a_frame_for_each_step(cli, refusal, dqn):
 def test_a_plot_groups_seeds_and_keeps_names_as_text(cli, refusal, dqn, fmq):
     pytest.importorskip("matplotlib")
     odd = r"_cost $\nope^$ [é] <b>"
-    runs = {"study": f"{dqn} --seeds 0 1", "more": f"{dqn} --seed 2", "again": f"{dqn} --seed 2", odd: fmq}
+    runs = {"study": f"{dqn} --seeds 0 1", "more": f"{dqn} --seed 2", odd: f"{dqn} --seed 2", "flow": fmq}
     for name, words in runs.items():
         cli(f"train {words} --checkpoint-every 0 --run-dir {shlex.quote(name)}")
     cli(f"plot {shlex.join(runs)} --metric q_mean --out out/plot.svg")
     texts = {element.text for element in ElementTree.parse("out/plot.svg").iter()}
-    assert {"study, more (3 seeds)", "again", odd, "updates of pretraining", "environment steps"} <= texts
+    assert {"dqn in study, more (3 seeds)", f"dqn in {odd}", "fmq"} <= texts
+    assert {"hotloop/CartPole-v1", "hotloop/Pendulum-v1", "updates of pretraining", "environment steps"} <= texts
     assert "'episode_return'" in refusal("plot study --metric episode_reward")
     assert "metrics.jsonl" in refusal("plot nowhere")
 
@@ -91,12 +91,3 @@ def test_bench_takes_the_arguments_of_train_and_writes_nothing(cli, fmq, tmp_pat
     times = {line.split()[0]: float(line.split()[1].replace(",", "")) for line in lines[4:10]}
     assert lines[0].startswith("Pretraining") and "one graph" in lines[-1] and not list(tmp_path.iterdir())
     assert times.pop("transfer") == 0 and min(times.values()) > 0 and len(times) == 5
-
-
-def test_a_plot_keeps_runs_of_different_factories_apart(cli, monkeypatch):
-    curves = []
-    monkeypatch.setattr("hotloop.cli.plot.plot_runs", lambda found, *args: curves.extend(found))
-    for seed, length in enumerate((3, 3, 5)):
-        trainer(partial(Counter, length), small_dqn(), seed=seed, run_dir=f"run{seed}").train(30)
-    cli("plot run0 run1 run2")
-    assert [(name, len(runs)) for name, runs in curves] == [("run0, run1", 2), ("run2", 1)]

@@ -1,6 +1,7 @@
 """Config files, and the run.toml of a run, which has the same form."""
 
-import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import NoneType
 from typing import Any, TypeAlias, get_args, get_origin
@@ -11,6 +12,7 @@ from hotloop.errors import SettingError
 from hotloop.io.descriptions import setting_from_json
 from hotloop.io.paths import user_path
 from hotloop.io.run_folder import OWN_CODE
+from hotloop.io.toml_files import read_toml
 from hotloop.settings import (
     alternatives,
     declarations,
@@ -25,33 +27,30 @@ from hotloop.settings import (
 Config: TypeAlias = dict[str, Any]  # some of the options, the algorithm's name, and some of its "settings"
 
 ALGORITHMS = {name.lower(): algorithm for name, algorithm in BUILT_IN.items()}
-MAX_BYTES = 32 * 1024
-MAX_LINE = 2_000  # a dotted key takes the parser a time that grows with the square of its length
 
 
 def read_config(path: Path, algorithm: str | None = None) -> Config:
     """`algorithm` is the one that the command names, if it names one."""
+    table = read_toml(path)
+    with naming(path):
+        return checked(table, algorithm)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error within this is one of that file's."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES or any(len(line) > MAX_LINE for line in data.split(b"\n")):
-            raise SettingError(f"A config file may have {MAX_BYTES:,} bytes, and {MAX_LINE:,} on a line. Shorten it.")
-        return checked(tomllib.loads(data.decode("utf-8-sig")), algorithm)
+        yield
     except SettingError as error:
         raise type(error)(f"{path}: {error}") from None
-    except OSError as error:
-        raise SettingError(f"Cannot read {path}: {error.strerror}. Give a TOML file.") from None
-    except UnicodeError:
-        raise SettingError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        remedy = "Put a path with backslashes in single quotes." if b"\\" in data else "Correct that line."
-        raise SettingError(f"{path} is not TOML: {error}. {remedy}") from None
 
 
 def checked(table: dict[str, Any], algorithm: str | None) -> Config:
     """Known names only, each with a value of its type."""
     options = {key: value for key, value in table.items() if key not in ("algorithm", "settings", "origin", "machine")}
     name, settings = table.get("algorithm", algorithm), table.get("settings", {})
+    if "vary" in table:
+        raise SettingError("A file with a [vary] table describes a sweep. Give it to hotloop sweep.")
     if name is None:
         raise SettingError('No algorithm is named. Add a line such as algorithm = "dqn", or name one in the command.')
     require_choice(tuple(ALGORITHMS), algorithm=(name := name.lower() if isinstance(name, str) else name))

@@ -1,12 +1,9 @@
-"""Parsing the command line, and turning errors into a line or two."""
+"""Parsing the command line."""
 
 import argparse
 import functools
 import operator
-import os
-import signal
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import make_dataclass, replace
 from pathlib import Path
@@ -20,33 +17,30 @@ from hotloop.cli.doctor import Doctor
 from hotloop.cli.evaluate import Eval
 from hotloop.cli.inspect import Inspect
 from hotloop.cli.plot import Plot
-from hotloop.cli.resuming import Saved, holds_run
+from hotloop.cli.reporting import exit_status_of
+from hotloop.cli.resuming import Saved, holds_run, holds_sweep
+from hotloop.cli.sweep import Sweep, first_algorithm
+from hotloop.cli.table import Table
 from hotloop.cli.train import Train
-from hotloop.errors import HotloopError, SettingError, warn
+from hotloop.errors import SettingError, warn
 from hotloop.io.paths import user_path
 from hotloop.settings import DefaultCount, DefaultNumber, alternatives, declarations
-from hotloop.training.progress import say
 
 _DESCRIPTION = "GPU-first reinforcement learning."
 _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.OmitSubcommandPrefixes, tyro.conf.SuppressFixed)
-_WITH_AN_ALGORITHM: dict[str, Any] = {"train": Train, "bench": Bench}
+_WITH_AN_ALGORITHM: dict[str, Any] = {"train": Train, "sweep": Sweep, "bench": Bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    rank = int(os.environ.get("RANK", 0))
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: None if rank else say(f"warning: {message}")
-        try:
-            args = _with_algorithm(list(sys.argv[1:] if argv is None else argv))
-            _require_no_lost_flags(args)
-            command = tyro.cli(_commands(), prog="hotloop", args=args, config=_STYLE, description=_DESCRIPTION)
-            command = replace(command, **{k: user_path(v) for k, v in vars(command).items() if isinstance(v, Path)})
-            return int(command.run(_typed(args)) if isinstance(command, Train | Eval) else command.run())
-        except HotloopError as error:  # every rank says its own, which may be the only one to know the cause
-            say("\n".join([f"error{f' on rank {rank}' * bool(rank)}: {error}", *getattr(error, "__notes__", [])]))
-            return 1
-        except KeyboardInterrupt:
-            return 128 + signal.SIGINT
+    return exit_status_of(lambda: _run(list(sys.argv[1:] if argv is None else argv)))
+
+
+def _run(args: list[str]) -> int:
+    args = _with_algorithm(args)
+    _require_no_lost_flags(args)
+    command = tyro.cli(_commands(), prog="hotloop", args=args, config=_STYLE, description=_DESCRIPTION)
+    command = replace(command, **{k: user_path(v) for k, v in vars(command).items() if isinstance(v, Path)})
+    return int(command.run(_typed(args)) if isinstance(command, Train | Eval) else command.run())
 
 
 @functools.cache
@@ -60,7 +54,7 @@ def _commands() -> Any:
 
     return one_of(
         *((name, for_each_algorithm(command), command.__doc__) for name, command in _WITH_AN_ALGORITHM.items()),
-        *((command.__name__.lower(), command, None) for command in (Eval, Plot, Inspect, Doctor)),
+        *((command.__name__.lower(), command, None) for command in (Eval, Table, Plot, Inspect, Doctor)),
     )
 
 
@@ -99,18 +93,27 @@ def _require_no_lost_flags(args: list[str]) -> None:
 
 
 def _with_algorithm(args: list[str]) -> list[str]:
-    """A config file or a run's folder can name the algorithm instead of the command."""
+    """A config file, a run's folder or --vary can name the algorithm instead of the command."""
     if not args or args[0] not in _WITH_AN_ALGORITHM or {*args[1:2]} <= {*ALGORITHMS, "-h", "--help"}:
         return args
     parser = argparse.ArgumentParser(f"hotloop {args[0]}", add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=user_path)
     parser.add_argument("--run-dir", "--run_dir", type=user_path)
     parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--vary", action="append", nargs="*", default=[])
     found, _ = parser.parse_known_args(args[1:])
-    saved = Saved(found.run_dir).config if found.resume and found.run_dir and holds_run(found.run_dir) else {}
-    if name := saved.get("algorithm") or (found.config and read_config(found.config)["algorithm"]):
+    resumed = found.run_dir if found.resume else None
+    if args[0] == "sweep":
+        name = first_algorithm(found.vary, found.config, resumed)
+    else:
+        saved = Saved(resumed).config if resumed and holds_run(resumed) else {}
+        name = saved.get("algorithm") or (found.config and read_config(found.config)["algorithm"])
+    if name:
         return [args[0], name, *args[1:]]
+    if resumed and (holds_sweep(resumed) or (args[0] == "sweep" and holds_run(resumed))):
+        what, command = ("a sweep", "sweep") if holds_sweep(resumed) else ("a run", "train")
+        raise SettingError(f"{resumed} holds {what}. Carry on with hotloop {command} --resume.")
     raise SettingError(
-        f"{found.run_dir} holds no run to resume. " * bool(found.resume and found.run_dir)
+        f"{resumed} holds no run to resume. " * bool(resumed)
         + f"Begin with one of {', '.join(ALGORITHMS)}, or give --config FILE, or --resume --run-dir FOLDER."
     )

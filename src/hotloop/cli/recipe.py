@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from hotloop.cli.config import ALGORITHMS, Config, merged
 from hotloop.cli.options import PRETRAIN_UPDATES, READING, STEPS, STEPS_PER_ENV, VALIDATION, Options, flag
-from hotloop.cli.resuming import Saved, holds_run
+from hotloop.cli.resuming import Saved, holds_run, holds_sweep
 from hotloop.data import OfflineDataset, load_dataset
 from hotloop.errors import CheckpointError, SettingError
 from hotloop.io.archive import Archive
@@ -21,6 +21,8 @@ from hotloop.training import Trainer
 from hotloop.training.named_dataset import names_one_path
 from hotloop.training.options import PYTHON_OBJECT
 from hotloop.training.progress import say
+
+Datasets: TypeAlias = tuple[OfflineDataset | None, OfflineDataset | None]  # to learn from, and to validate on
 
 _FOR_THE_TRAINER = (
     *("seed", "run_dir", "log_every", "eval_every", "eval_episodes", "tensorboard", "progress"),
@@ -49,6 +51,8 @@ class Recipe:
     def in_its_folder(cls, config: Config) -> "Recipe":
         """With what the run's folder says, if the run is resumed."""
         folder = config.get("run_dir")
+        if folder is not None and holds_sweep(folder):
+            raise CheckpointError(f"{folder} holds a sweep. Use hotloop sweep --resume, or choose another folder.")
         if folder is not None and not holds_run(folder) and (folder / MANIFEST).exists():
             raise CheckpointError(f"{folder} is one save, not a run's folder. Give --run-dir {folder.parent}.")
         if folder is None or not holds_run(folder):
@@ -91,18 +95,22 @@ class Recipe:
             options["start_from"] = str(start if str(start) == PYTHON_OBJECT else start.absolute())
         return {"algorithm": type(self.algorithm).__name__.lower(), **options, "settings": settings}
 
-    def trainer(self) -> Trainer:
+    def trainer(self, datasets: Datasets | None = None) -> Trainer:
+        """`datasets` saves loading them again, if another recipe has the same."""
         for name in ("eval_env",) if self.checkpoint else ("eval_env", "dataset", "validation", "start_from"):
             if str(getattr(self.options, name)) == PYTHON_OBJECT:
                 raise SettingError(
                     f"This run's {name} was {PYTHON_OBJECT}. Give {flag(name)}, or start it from Python."
                 )
-        env, (dataset, validation) = self.options.env, (None, None) if self.checkpoint else self._datasets()
+        env, (dataset, validation) = self.options.env, (None, None) if self.checkpoint else datasets or self.datasets()
         steps, updates = self._lengths(dataset)
         options = {name: getattr(self.options, name) for name in _FOR_THE_TRAINER}
         options |= {"total_steps": steps or None, "pretrain_updates": updates or None}
         options |= given(num_envs=self.options.num_envs)
         options |= given(eval_env=self.options.eval_env)
+        # The first weights depend on the number of threads that make them, and must not on the machine's cores.
+        usual_threads = torch.get_num_threads()
+        torch.set_num_threads(self.options.threads or 1)
         if self.checkpoint:
             if self.options.dataset not in (None, PYTHON_OBJECT) and names_one_path(Archive(self.checkpoint)):
                 options["dataset"] = self.options.dataset  # which may have moved
@@ -114,11 +122,11 @@ class Recipe:
             trainer = Trainer(env, self.algorithm, **options)
         resolved = {"steps": steps, "pretrain_updates": updates, "num_envs": trainer.engine.num_envs or None}
         trainer.extra_config = self.config() | resolved
+        torch.set_num_threads(usual_threads)
         choose_threads(trainer.policy, self.options.threads)
         return trainer
 
-    def _datasets(self) -> tuple[OfflineDataset | None, OfflineDataset | None]:
-        """The one to learn from, and the one to validate on."""
+    def datasets(self) -> Datasets:
         o = self.options
         if o.dataset is None:
             self._require_no_need_of_a_dataset()

@@ -1,5 +1,6 @@
 """What a run's folder says of it, and which changes the run can carry on with."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,14 @@ from hotloop.io.descriptions import Task, algorithm_from_json, names_code
 from hotloop.io.metrics import METRICS_FILE
 from hotloop.io.paths import real_path
 from hotloop.io.run_folder import CHECKPOINT, CONFIG
+from hotloop.reports.grid import SWEEP_FILE
 from hotloop.settings import fill_defaults
 from hotloop.training.named_dataset import names_one_path
 from hotloop.training.options import LOCAL_OPTIONS
 from hotloop.training.resuming import with_saved_defaults
 
 _FIXED = ("env", "seed", "start_from", "image_layout", "dataset", *READING, *VALIDATION)
-_PATHS = ("dataset", "validation", "start_from")
+PATHS = ("dataset", "validation", "start_from")
 _CHOSEN_AT_THE_START = ("env", "steps", "pretrain_updates", "num_envs")  # where None means "as it was"
 
 
@@ -34,6 +36,19 @@ def seed_folders(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(seed), run) for run in runs if (seed := run.name.removeprefix("seed-")).isdecimal()))
 
 
+def require_no_code(folder: Path, name: str, value: Any) -> None:
+    """For an option that the user has not given. They choose a config file, but the one in `folder` is merely found."""
+    if name in ("env", "eval_env") and value and names_code(value):
+        raise CheckpointError(
+            f"The run in {folder} used the environment {value!r}, which would load code or a scenario "
+            "that a file has chosen. If you trust it, name it in the command."
+        )
+
+
+def holds_sweep(folder: Path) -> bool:
+    return os.path.isfile(folder / SWEEP_FILE)  # noqa: PTH113 (it never raises)
+
+
 class Saved:
     """`config` is the run as last started: its run.toml, or failing that, what its checkpoint knows."""
 
@@ -48,13 +63,8 @@ class Saved:
     def overridden_by(self, wanted: Config) -> Config:
         wanted = {key: value for key, value in wanted.items() if value is not None or key not in _CHOSEN_AT_THE_START}
         config = merged(self.config, wanted)
-        # The user chose a config file, as they chose the flags. This one was merely found.
-        for name in ("env", "eval_env"):
-            if name not in wanted and (env := config.get(name)) and names_code(env):
-                raise CheckpointError(
-                    f"The run in {self.folder} used the environment {env!r}, which would load code or a scenario "
-                    "that a file has chosen. If you trust it, name it in the command."
-                )
+        for name in config.keys() - wanted.keys():
+            require_no_code(self.folder, name, config[name])
         return config
 
     def require_continuable(self, options: Options) -> None:
@@ -66,7 +76,7 @@ class Saved:
             before = self._checkpointed.get(name, self.config.get(name, getattr(Options, name)))
             now = getattr(options, name)
             is_new = before is None and name in _CHOSEN_AT_THE_START  # a pretrained run may be given an environment
-            same_file = name in _PATHS and before and now and real_path(before) == real_path(now)
+            same_file = name in PATHS and before and now and real_path(before) == real_path(now)
             has_moved = name == "dataset" and now and self.archive and names_one_path(self.archive)  # its hash tells
             if before != now and not (is_new or same_file or has_moved):
                 self._refuse(name, before, now)

@@ -14,11 +14,13 @@ from typing import Any, Generic, TypeVar
 from hotloop.cli.config import Config, merged, read_config
 from hotloop.cli.options import Options
 from hotloop.cli.recipe import Recipe
+from hotloop.cli.resuming import holds_run
 from hotloop.cli.scores import print_scores
 from hotloop.errors import CheckpointError
 from hotloop.io.archive import MANIFEST, Archive
 from hotloop.io.run_folder import CHECKPOINT, CONFIG, write_config
 from hotloop.policies import Policy
+from hotloop.reports.results import record_failure, record_scores
 from hotloop.system.devices import resolve_device
 from hotloop.system.ranks import Ranks, join_ranks
 from hotloop.training import Trainer
@@ -37,43 +39,55 @@ class Train(Options, Generic[Settings]):
     config: Path | None = None
     """A TOML file of options and [settings], such as a run's own run.toml. Flags override it."""
 
-    def wanted(self, typed: set[str]) -> Config:
-        """The config file, overridden by the flags that were `typed`."""
+    def flags(self, typed: set[str]) -> Config:
+        """The algorithm, the environment, and the flags that were `typed`."""
 
         def given(values: Any, owner: Any) -> Config:
             return {field.name: getattr(values, field.name) for field in fields(owner) if field.name in typed}
 
         algorithm = type(self.settings).__name__.lower()
         flags = {"algorithm": algorithm, **given(self, Options), "settings": given(self.settings, self.settings)}
-        flags |= {} if self.env is None else {"env": self.env}
-        return merged(read_config(self.config, algorithm) if self.config else {}, flags)
+        return flags if self.env is None else flags | {"env": self.env}
+
+    def wanted(self, typed: set[str]) -> Config:
+        """The config file, overridden by the flags."""
+        flags = self.flags(typed)
+        return merged(read_config(self.config, flags["algorithm"]) if self.config else {}, flags)
 
     def run(self, typed: set[str]) -> int:
-        recipe = Recipe.in_its_folder(self.wanted(typed))
-        ranks, policies = join_ranks(resolve_device(recipe.options.device)), dict[int, Policy]()
-        with _run_dir(recipe, ranks) as folder:
-            recipe = replace(recipe, options=replace(recipe.options, run_dir=folder))
-            for run in recipe.for_each_seed():
-                if policies:
-                    gc.collect()  # or the last seed's replay would crowd out this one's
-                with run.trainer() as trainer:
-                    if recipe.options.seeds and ranks.index == 0:
-                        write_config(folder / CONFIG, recipe.config())
-                    _learn(trainer, run.options, folder)
-                policies[run.options.seed] = trainer.policy
-                del trainer
-        if ranks.index == 0 and recipe.options.env and recipe.options.episodes:
-            print_scores(policies, recipe.options.env, recipe.options.episodes)
-        return 0
+        return train(self.wanted(typed))
+
+
+def train(config: Config) -> int:
+    """All that the command does once its arguments are read. Each run of a sweep is one call of this."""
+    recipe = Recipe.in_its_folder(config)
+    ranks, env = join_ranks(resolve_device(recipe.options.device)), recipe.options.env
+    policies, folders = dict[int, Policy](), dict[int, Path]()
+    name = f"{config['algorithm']}-{Path(env or recipe.options.dataset or '').name}"
+    with run_dir_or_a_new_one(recipe.options.run_dir, name, ranks) as folder:
+        recipe = replace(recipe, options=replace(recipe.options, run_dir=folder))
+        for run in recipe.for_each_seed():
+            if policies:
+                gc.collect()  # or the last seed's replay would crowd out this one's
+            with run.trainer() as trainer:
+                if recipe.options.seeds and ranks.index == 0:
+                    write_config(folder / CONFIG, recipe.config())
+                _learn(trainer, run.options, folder)
+            policies[run.options.seed], folders[run.options.seed] = trainer.policy, run.options.run_dir or folder
+            del trainer
+    if ranks.index == 0:
+        scores = print_scores(policies, env, recipe.options.episodes) if env and recipe.options.episodes else {}
+        for seed, own_folder in folders.items():
+            record_scores(own_folder, scores.get(seed, {}))
+    return 0
 
 
 @contextmanager
-def _run_dir(recipe: Recipe, ranks: Ranks) -> Iterator[Path]:
-    if recipe.options.run_dir is not None:
-        yield recipe.options.run_dir
+def run_dir_or_a_new_one(run_dir: Path | None, name: str, ranks: Ranks) -> Iterator[Path]:
+    if run_dir is not None:
+        yield run_dir
         return
-    subject = Path(recipe.options.env or recipe.options.dataset or "").name
-    name = re.sub(r"[^\w.-]+", "-", f"{type(recipe.algorithm).__name__.lower()}-{subject}")
+    name = re.sub(r"[^\w.-]+", "-", name)
     folder = Path(ranks.gather(None if ranks.index else str(_new_folder(name)))[0])
     try:
         yield folder
@@ -111,7 +125,11 @@ def _learn(trainer: Trainer, options: Options, resumable: Path) -> None:
                 trainer.checkpoint_every = -(-length // CHECKPOINTS_PER_PHASE) if every is None else every or None
                 learn()
                 trainer.save(path)
-    except BaseException:  # the trainer has saved what it could
+    except BaseException as error:  # the trainer has saved what it could
+        # An error about the folder may mean that another run has it.
+        has_failed = isinstance(error, Exception) and not isinstance(error, CheckpointError)
+        if speaks and has_failed and holds_run(options.run_dir):
+            record_failure(options.run_dir, f"{type(error).__name__}: {error}")
         if speaks:
             _say_what_is_saved(path)
         if speaks and (path / MANIFEST).exists():

@@ -1,1 +1,1 @@
-"""Plots, statistics, videos and timings of runs."""
+"""Tables, plots, statistics, videos and timings of runs."""
