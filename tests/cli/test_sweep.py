@@ -98,7 +98,9 @@ def test_flags_override_a_file_and_its_axes(plan, refusal):
 def test_an_entry_of_a_table_can_vary(plan, monkeypatch):
     monkeypatch.setattr("hotloop.cli.sweep_plan._build", lambda *_: None)  # CartPole has no goals
     Path("a.toml").write_text("[settings.hindsight]\nshare = 0.5")
-    jobs = plan(f"{DQN} --config a.toml --vary hindsight.strategy final episode")
+    line = f"{DQN} --config a.toml --vary hindsight.strategy final episode --resume --run-dir s"
+    jobs = plan(line)
+    assert plan(line) == jobs
     tables = [job.config["settings"]["hindsight"] for job in jobs]
     assert [(table["strategy"], table["share"]) for table in tables] == [("final", 0.5), ("episode", 0.5)]
 
@@ -216,6 +218,9 @@ def test_a_sweep_carries_on_only_as_it_began(plan, refusal, cli, monkeypatch):
         f"sweep {line}": "Add --resume",
         "sweep --resume --run-dir s --steps 20": "has steps = 12",
         "sweep --resume --run-dir s --gamma 0.5": "the default gamma",
+        "sweep --resume --run-dir s --max-grad-norm None": "the default max_grad_norm",
+        "sweep --resume --run-dir s --threads 0": "threads must be",
+        "sweep --resume --run-dir s --device cuda:99": "absent",
         "sweep --resume --run-dir s --lr 0.5": "after --vary lr",
         "sweep --resume --run-dir s --vary gamma 0.5": "does not vary gamma",
         "sweep --resume --run-dir s --vary lr -1": "lr must be",

@@ -21,7 +21,7 @@ from hotloop.errors import CheckpointError, SettingError
 from hotloop.io.disk import cause_and_remedy
 from hotloop.io.folder_lock import FolderLock
 from hotloop.reports.finding import find_runs
-from hotloop.reports.grid import SWEEP_FILE, Grid, combination_folder
+from hotloop.reports.grid import SWEEP_FILE, Grid
 from hotloop.reports.markup import as_markdown
 from hotloop.reports.results import FINAL, OUTPUT_FILE, forget_result, record_failure
 from hotloop.reports.runs import Plan, read_run
@@ -77,22 +77,19 @@ def first_algorithm(vary: Sequence[Sequence[str]], config: Path | None, resumed:
 
 def _checked_grid(wanted: Request, folder: Path | None) -> Grid:
     """All that can be refused is refused here, before anything is written."""
-    begun = set()
+    saved = None
     if folder and holds_sweep(folder):
         if not wanted.config.get("resume"):
             raise CheckpointError(f"{folder} holds a sweep. Add --resume to carry on, or choose another folder.")
         saved = saved_grid(folder, wanted)
-        grid, begun = extended(saved, wanted, folder), set(map(combination_folder, saved.combinations()))
+        grid = extended(saved, wanted, folder)
     else:
         grid = wanted.grid()
         for path in [folder, *(job.folder for job in jobs_of(grid, folder))] if folder else []:
             if holds_run(path):
                 raise CheckpointError(f"{path} holds a run that is no part of a sweep. Choose another --run-dir.")
     grid.as_toml()  # which refuses a record that is too long to be read again
-    if new := [each for each in grid.combinations() if combination_folder(each) not in begun]:
-        if len(new) > 1:
-            say(f"Checking {len(new):,} combinations")
-        require_runnable(grid, new)
+    require_runnable(grid, saved)
     return grid
 
 

@@ -29,6 +29,8 @@ from hotloop.reports.grid import (
 )
 from hotloop.reports.text import value_text
 from hotloop.settings import require_count
+from hotloop.system.devices import resolve_device
+from hotloop.training.progress import say
 
 # No score depends on these by more than rounding, so they may change while a sweep is under way.
 _MAY_CHANGE = ("device", "threads", "capture", "compile", "log_every", "checkpoint_every", "tensorboard", "progress")
@@ -129,9 +131,11 @@ def extended(grid: Grid, wanted: Request, folder: Path) -> Grid:
         del shared["algorithm"]
     before = _by_name(grid.shared)
     for name, value in _by_name(shared).items():
+        if value == before.get(name):
+            continue
         if name in grid.axes:
             raise refusal(f"varies {name}, so another value must come after --vary {name}")
-        if name not in _MAY_CHANGE and value != before.get(name, "None"):
+        if name not in _MAY_CHANGE:
             had = f"{name} = {value_text(before[name])}" if name in before else f"the default {name}"
             raise refusal(f"has {had}, so it cannot carry on with {value_text(value)}")
     axes = {name: _joined(values, wanted.axes.get(name, [])) for name, values in grid.axes.items()}
@@ -149,19 +153,25 @@ def jobs_of(grid: Grid, folder: Path) -> list[Job]:
     ]
 
 
-def require_runnable(grid: Grid, combinations: list[Combination]) -> None:
-    """Only building a trainer shows whether settings suit an environment, so each is built, though never run."""
+def require_runnable(grid: Grid, earlier: Grid | None) -> None:
+    """Only a trainer can tell whether settings suit an environment, so one is built for each new combination."""
+    built = set(map(combination_folder, earlier.combinations() if earlier else []))
     by_data: dict[str, list[tuple[Combination, Recipe]]] = {}
-    for combination in combinations:  # the quick checks come first
+    for combination in grid.combinations():  # the quick checks come first
         with _blaming(combination):
             recipe = Recipe.of(checked(_config(grid, combination) | {"seed": grid.seeds[0]}, None))
-        data = [getattr(recipe.options, name) for name in ("env", "dataset", *READING, *VALIDATION)]
-        by_data.setdefault(repr(data), []).append((combination, recipe))
+            resolve_device(recipe.options.device)
+        if combination_folder(combination) not in built:
+            data = [getattr(recipe.options, name) for name in ("env", "dataset", *READING, *VALIDATION)]
+            by_data.setdefault(repr(data), []).append((combination, recipe))
+    if (count := sum(map(len, by_data.values()))) > 1:
+        say(f"Checking {count:,} combinations")
     for alike in by_data.values():
         datasets = None
         for combination, recipe in alike:
             with _blaming(combination):
-                datasets = datasets if datasets and recipe.options.dataset else recipe.datasets()
+                if datasets is None or not recipe.options.dataset:  # without one, it checks that none is needed
+                    datasets = recipe.datasets()
                 _build(recipe, datasets)
     # The runs need the memory that these have held.
     datasets = None
