@@ -14,6 +14,8 @@ from hotloop import cli
 PINNED = Path(__file__).with_suffix(".txt")
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 COMMANDS = [
+    "sweep dqn",
+    "table",
     "train dqn",
     "train ppo",
     "train sac",

@@ -40,8 +40,8 @@ def record_video(policy: Policy, env_id: str, path: Path, episodes: int = 1, see
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()  # the encoder would fail later, and less clearly
             with imageio.get_writer(path.absolute(), **encoding) as writer:
-                filmed = _Filmed(env, lambda obs: writer.append_data(draw(obs)))
-                return int(evaluate(policy, filmed, episodes, seed=seed).lengths.sum())
+                _film(env, lambda obs: writer.append_data(draw(obs)))
+                return int(evaluate(policy, env, episodes, seed=seed).lengths.sum())
         except OSError as error:
             raise CheckpointError(f"Cannot write {path}: {error.strerror or error}. Choose another file.") from None
 
@@ -65,20 +65,18 @@ def _as_seen(obs: Tensor) -> np.ndarray:
     return obs[0].movedim(0, -1).expand(-1, -1, 3).cpu().numpy().repeat(4, 0).repeat(4, 1)
 
 
-class _Filmed(TensorEnv):
-    """Calls `shoot` with each observation that is acted on."""
+def _film(env: TensorEnv, shoot: Callable[[Tree], None]) -> None:
+    """Have `env` call `shoot` with each observation that is acted on. A wrapper would hide where its games end."""
+    reset, step, latest = env.reset, env.step, dict[str, Tree]()
 
-    def __init__(self, env: TensorEnv, shoot: Callable[[Tree], None]) -> None:
-        self.env, self.shoot = env, shoot
-        self.num_envs, self.device = env.num_envs, env.device
-        self.observation_space, self.action_space = env.observation_space, env.action_space
+    def filmed_reset(seed: int) -> tuple[Tree, Tensor | None]:
+        latest["obs"], legal = reset(seed)
+        return latest["obs"], legal
 
-    def reset(self, seed: int) -> tuple[Tree, Tensor | None]:
-        self.obs, legal = self.env.reset(seed)
-        return self.obs, legal
-
-    def step(self, action: Tree) -> Outcome:
-        self.shoot(self.obs)
-        outcome = self.env.step(action)
-        self.obs = outcome.obs
+    def filmed_step(action: Tree) -> Outcome:
+        shoot(latest["obs"])
+        outcome = step(action)
+        latest["obs"] = outcome.obs
         return outcome
+
+    vars(env).update(reset=filmed_reset, step=filmed_step)
