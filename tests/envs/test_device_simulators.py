@@ -169,11 +169,12 @@ def test_the_real_playground_keeps_its_final_observations(impl):
 class Isaac(BaseEnv):
     """Resets within the step, and leaves final_obs in its extras for good."""
 
-    is_vector_env = True
+    is_vector_env, common_step_counter, curriculum_manager, max_episode_length = True, 0, None, 1
 
     def __init__(self, **config):
         super().__init__()
         self.cfg, self.extras = SimpleNamespace(**{"is_finite_horizon": False} | config), {}
+        self.episode_length_buf = torch.zeros(2, dtype=torch.int64)
 
     def reset(self, *, seed=None, options=None):
         return super().reset(options=options)

@@ -15,6 +15,7 @@ from hotloop.envs.classic import TASKS
 from hotloop.envs.doom import Doom, is_doom
 from hotloop.envs.ids import FormerId, is_atari, make_former_atari, registered
 from hotloop.envs.maniskill import ManiSkillAdapter, is_maniskill
+from hotloop.envs.mjlab import MjlabAdapter, MjlabTask, is_mjlab, is_mjlab_id
 from hotloop.envs.origin import is_a
 from hotloop.envs.parallel import ParallelEnvs, is_pettingzoo
 from hotloop.envs.playground import PlaygroundAdapter, is_playground
@@ -29,7 +30,7 @@ from hotloop.system.devices import DeviceLike, resolve_device
 
 
 class Simulator(Protocol):
-    """Another package's object: Stable-Baselines3's VecEnv, PettingZoo's ParallelEnv, or a MuJoCo Playground task."""
+    """Another package's object: Stable-Baselines3's VecEnv, PettingZoo's ParallelEnv, Playground's task or mjlab's."""
 
     def step(self, *args: Any, **kwargs: Any) -> Any: ...
 
@@ -42,7 +43,7 @@ MAX_HOST_ENVS = 2**16  # that are built from an id or a factory
 
 def can_rebuild(env: EnvLike) -> bool:
     """Whether `env` is a recipe, from which any number of environments can be made."""
-    return not (isinstance(env, gym.Env | VectorEnv | TensorEnv) or is_sb3(env) or is_pettingzoo(env))
+    return not (isinstance(env, gym.Env | VectorEnv | TensorEnv) or is_sb3(env) or is_pettingzoo(env) or is_mjlab(env))
 
 
 def as_recipe(env: EnvLike | None, num_envs: int | None) -> tuple[EnvLike | None, int | None]:
@@ -53,7 +54,9 @@ def as_recipe(env: EnvLike | None, num_envs: int | None) -> tuple[EnvLike | None
 
 
 def is_device_task(recipe: object) -> bool:
-    return recipe in TASKS if isinstance(recipe, str) else isinstance(recipe, type) and issubclass(recipe, DeviceTask)
+    if isinstance(recipe, str):
+        return recipe in TASKS or is_mjlab_id(recipe)
+    return isinstance(recipe, type) and issubclass(recipe, DeviceTask)
 
 
 def make_env(env: EnvLike, num_envs: int | None = None, device: DeviceLike = "auto") -> TensorEnv:
@@ -80,6 +83,8 @@ def _adapt(env: Any, device: torch.device) -> TensorEnv:
         return ParallelEnvs([env], device)
     if is_maniskill(env):
         return ManiSkillAdapter(env)
+    if is_mjlab(env):
+        return MjlabAdapter(env)
     if isinstance(env, VectorEnv):
         if is_pool(env.unwrapped):
             return PoolAdapter(env, device)
@@ -139,6 +144,8 @@ def _build_by_name(name: str, count: int, device: torch.device) -> TensorEnv:
         if name not in TASKS:
             raise EnvError(f"There is no task {name!r}. The built-in ones are {', '.join(TASKS)}.")
         return TASKS[name](count, device=device)
+    if is_mjlab_id(name):
+        return MjlabTask(name, count, device)
     if not is_game(name):
         return _build(lambda: gym.make(name), count, device)
     if name.lower().endswith(".cfg") or (isinstance(name, FormerId) and is_doom(name)):
@@ -164,4 +171,4 @@ def _named(thing: object) -> str:
     if is_a(thing, "gym", "Env"):
         return f"{name} of the old gym package. Wrap it in shimmy.GymV21CompatibilityV0(env=...)"
     is_foreign = hasattr(thing, "step") and not isinstance(thing, gym.Env | VectorEnv | TensorEnv) and not is_sb3(thing)
-    return f"{name}. Make its class a subclass of gymnasium.Env" if is_foreign else name
+    return f"{name}. Make its class a subclass of gymnasium.Env" if is_foreign and not is_mjlab(thing) else name
