@@ -282,7 +282,7 @@ class Mjlab(Case):
     """The reference is a second simulator whose episodes never end, so that it resets nothing."""
 
     packages, adapter, whole_episodes = ("mjlab",), "MjlabAdapter", True
-    steps, endings, tolerance, training_steps, goal = 12, ("truncated",), 1e-4, 150_000, 3.0
+    steps, endings, tolerance, training_steps, goal = 12, ("truncated",), 1e-4, 51_200, 1.5
     limit = 10
 
     def simulator(self, count, limit=None):
@@ -313,8 +313,9 @@ class Mjlab(Case):
         return by_row(steps)
 
     def training(self):
-        """Episodes of 80 steps, whose best return is 4."""
-        return self.simulator(256, 80), hl.PPO.rsl_rl(hidden=(64, 64), actor_keys=("actor",), critic_keys=("critic",))
+        """Episodes of 40 steps, whose best return is 2."""
+        keys = {"actor_keys": ("actor",), "critic_keys": ("critic",)}
+        return self.simulator(128, 40), hl.PPO(rollout_steps=16, minibatch_size=256, epochs=8, gamma=0.95, **keys)
 
 
 CASES = {
