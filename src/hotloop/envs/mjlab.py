@@ -95,7 +95,7 @@ class MjlabTask(MjlabAdapter):
         self._config.seed = None  # or mjlab would seed the global generators with it
 
     @cached_property
-    def env(self) -> Any:  # type: ignore[override]
+    def env(self) -> Any:
         build = importlib.import_module("mjlab.envs").ManagerBasedRlEnv
         try:
             with (
