@@ -21,6 +21,8 @@ from hotloop.trees import tree_map
 ACTIONS = torch.tensor([[2.0], [0.5]])  # the first robot falls at step 2, and the second runs out of time
 TASK = "Mjlab-Walk"
 
+ppo = partial(small_ppo, actor_keys=("actor",))
+
 
 @pytest.fixture
 def tasks(monkeypatch):
@@ -173,7 +175,7 @@ def test_bounds_that_the_user_sets_let_sac_train():
 @pytest.mark.parametrize("by_trainer", [True, False])
 def test_evaluating_in_the_one_simulator_plays_whole_episodes_and_leaves_its_curriculum(by_trainer):
     simulator = ManagerBasedRlEnv(config(num_envs=4))
-    run, curriculum = trainer(simulator, small_ppo()), simulator.curriculum_manager
+    run, curriculum = trainer(simulator, ppo()), simulator.curriculum_manager
     assert curriculum.episodes_judged == 4  # the first reset sets the first stage
     run.train(32)
     judged = curriculum.episodes_judged
@@ -185,18 +187,32 @@ def test_evaluating_in_the_one_simulator_plays_whole_episodes_and_leaves_its_cur
 
 
 def test_a_resumed_run_goes_on_with_the_curriculum(tasks, tmp_path):
-    run = trainer(TASK, small_ppo(), num_envs=4)
+    run = trainer(TASK, ppo(), num_envs=4)
     run.train(32)
     run.save(tmp_path / "run")
     with pytest.warns(hl.HotloopWarning, match="their episodes restart"):
         resumed = hl.Trainer.load(tmp_path / "run", progress=False)
     assert resumed.call("common_step_counter") == [8]
     assert_same(resumed.call("mass"), run.call("mass"))
+    run.close()
+    run.save(tmp_path / "closed")
+    with pytest.warns(hl.HotloopWarning, match="episodes restart"):
+        assert hl.Trainer.load(tmp_path / "closed", num_envs=2, progress=False).call("common_step_counter") == [8]
+
+
+def test_an_actor_that_sees_the_critics_group_is_warned_of(tasks):
+    with pytest.warns(hl.HotloopWarning, match="Give actor_keys and critic_keys"):
+        trainer(TASK, small_ppo())
+
+
+def test_check_env_takes_an_id(tasks):
+    with pytest.warns(hl.HotloopWarning, match="unbounded"):
+        hl.check_env(TASK)
 
 
 def test_the_trainers_seed_decides_the_robots_that_an_id_builds(tasks, capsys):
     before = global_generators()
-    first, again, other = (trainer(TASK, small_ppo(), num_envs=3, seed=seed).call("mass")[0] for seed in (1, 1, 2))
+    first, again, other = (trainer(TASK, ppo(), num_envs=3, seed=seed).call("mass")[0] for seed in (1, 1, 2))
     assert first.shape == (3, 1) and torch.equal(first, again) and (first != other).all()
     assert global_generators() == before and not capsys.readouterr().out
 
@@ -204,7 +220,7 @@ def test_the_trainers_seed_decides_the_robots_that_an_id_builds(tasks, capsys):
 def test_an_id_is_evaluated_in_a_second_batch_with_a_robot_for_each_episode(tasks, monkeypatch):
     closed = []
     monkeypatch.setattr(ManagerBasedRlEnv, "close", lambda env: closed.append(env.num_envs))
-    run = trainer(TASK, small_ppo(), num_envs=4)
+    run = trainer(TASK, ppo(), num_envs=4)
     assert run.evaluate(7).lengths.tolist() == [LIMIT] * 7 and closed == [7]
     make_env(TASK, device="cpu").close()  # which builds nothing
     assert closed == [7]
@@ -236,7 +252,7 @@ def test_bad_ids_name_their_cause(tasks, monkeypatch):
         make_env(TASK, 10**9, "cpu")
     monkeypatch.setattr(ManagerBasedRlEnv, "__init__", lambda *_, device: open(""))  # noqa: PTH123, SIM115
     with pytest.raises(EnvError, match=r"cannot build 'Mjlab-Walk': FileNotFoundError.*motion file"):
-        trainer(TASK, small_ppo())
+        trainer(TASK, ppo())
     monkeypatch.setitem(sys.modules, "mjlab.tasks.registry", None)
     with pytest.raises(EnvError, match="pip install mjlab"):
         make_env(TASK, device="cpu")

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from hotloop.envs.base import TensorEnv, check_start, random_actions
 from hotloop.envs.border import Border
-from hotloop.envs.classic import TASKS
 from hotloop.envs.make import EnvLike, can_rebuild, is_device_task, is_game, is_single
 from hotloop.envs.results import OLD_RESET, OLD_STEP, as_info, is_start, one_for_each, put
 from hotloop.envs.sharing import borrowed
@@ -72,7 +71,7 @@ class _Findings:
 
 
 def _leniently(env: Any, findings: _Findings) -> Any:
-    if isinstance(env, str) and env not in TASKS and not env.startswith("hotloop/") and not is_game(env):
+    if isinstance(env, str) and not is_device_task(env) and not env.startswith("hotloop/") and not is_game(env):
         return lambda: _Lenient(gym.make(env), findings)
     if callable(env) and can_rebuild(env) and not is_device_task(env):
         return lambda: _leniently_if_single(env(), findings)

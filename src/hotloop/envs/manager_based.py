@@ -94,13 +94,14 @@ class ManagerBasedAdapter(TensorEnv):
     def call_targets(self) -> list[Any]:
         return [*layers(self.env), self.simulator]
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"curriculum_steps": int(self.simulator.common_step_counter)}
+    @property
+    def curriculum_steps(self) -> int:
+        """A checkpoint keeps this, though it cannot keep the episodes."""
+        return int(self.simulator.common_step_counter)
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """The curriculum goes on, though the episodes cannot."""
-        self.simulator.common_step_counter = int(state.get("curriculum_steps", 0))
-        return False
+    @curriculum_steps.setter
+    def curriculum_steps(self, steps: int) -> None:
+        self.simulator.common_step_counter = int(steps)
 
     def close(self) -> None:
         if not self._closed:

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from hotloop.envs.manager_based import ManagerBasedAdapter
 from hotloop.errors import warn
 
 _MOMENTS = ("mean", "var", "count")
@@ -24,11 +25,13 @@ def all_layers(env: Any) -> Iterator[Any]:
 
 
 class RunningStatistics:
-    """Those of the normalising wrappers, which a resumed run must go on with."""
+    """Those of the normalising wrappers, and a curriculum's count of steps, which a resumed run must go on with."""
 
     def __init__(self, env: Any) -> None:
         self._places: dict[str, tuple[Any, str]] = {}
         self.of_observations: set[str] = set()  # the wrappers' names
+        if isinstance(env, ManagerBasedAdapter):
+            self._places["curriculum_steps"] = env, "curriculum_steps"
         for number, layer in enumerate(x for x in all_layers(env) if _moments_in(x)):
             own, kind = vars(layer), type(layer).__name__
             self._places |= {f"{number}/{kind}/{name}": (layer, name) for name in _RUNNING_RETURNS if name in own}

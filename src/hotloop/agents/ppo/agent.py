@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from gymnasium.spaces import Dict
 from torch import Tensor
 
 from hotloop.agents.ppo.controller import Acted, PPOController
@@ -19,7 +20,7 @@ from hotloop.contract import (
     checked_result,
     settings_for_run,
 )
-from hotloop.errors import SettingError
+from hotloop.errors import SettingError, warn
 from hotloop.graphs.faults import reward_fault
 from hotloop.graphs.state import Buffers
 from hotloop.kernels.shortcuts import where_wanted
@@ -85,6 +86,11 @@ class PPOAgent(Agent):
         rows = s.rollout_steps * run.num_envs
         self.sequence_length = s.sequence_length if s.recurrent else 1
         count, self.minibatch_size = self._split(rows)
+        if s.actor_keys is None and isinstance(space := spec.observation_space, Dict) and "critic" in space.spaces:
+            warn(
+                "The actor sees the observation's 'critic' too, which usually holds what a real robot cannot sense. "
+                f"Give actor_keys and critic_keys, from among {list(space.spaces)}."
+            )
         self.controller = s.controller(spec)
         self.add_networks(spec)
         self.to(run.device)
