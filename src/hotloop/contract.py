@@ -307,6 +307,10 @@ class Settings(Checked):
         """The defaults that depend on the run too. A checkpoint keeps them."""
         return {}
 
+    def unrecorded_defaults(self, spec: Spec, has_dataset: bool) -> dict[str, Any]:
+        """Those of `defaults_for` that a run had, if its checkpoint is from before they were kept."""
+        return declared(self, "defaults_for")(spec, 1, has_dataset)
+
     def frames_seen(self) -> int:
         """How many observations the networks read at once."""
         return 1

@@ -173,6 +173,6 @@ def with_saved_defaults(algorithm: Any, task: Task, saved: dict[str, Any]) -> tu
     """
     if not saved["options"]["num_envs"]:
         return algorithm, {}
-    for_one = declared(algorithm, "defaults_for")(task.spec(), 1, bool(saved["ranks"][0]["dataset"]))
-    defaults = {name: saved["defaults"].get(name, value) for name, value in for_one.items()}
+    unrecorded = declared(algorithm, "unrecorded_defaults")(task.spec(), bool(saved["ranks"][0]["dataset"]))
+    defaults = {name: saved["defaults"].get(name, value) for name, value in unrecorded.items()}
     return fill_defaults(algorithm, defaults), defaults

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import gymnasium as gym
+from gymnasium.spaces import Box
 
 from hotloop.agents.off_policy import growth, power_of_two_below
 from hotloop.agents.ppo.agent import PPOAgent
@@ -21,6 +22,7 @@ from hotloop.nets.mlp import HeadFactory
 from hotloop.settings import (
     Count,
     DefaultCount,
+    DefaultNumber,
     Fraction,
     Keys,
     NonNegative,
@@ -32,11 +34,16 @@ from hotloop.settings import (
     is_given,
     suggesting_names,
 )
-from hotloop.spaces.structure import is_image
+from hotloop.spaces.structure import is_image, space_tree
+from hotloop.trees import tree_leaves
 
 Defaults = dict[str, Any]
 VECTOR_DEFAULTS: Defaults = {"lr": 2e-3, "epochs": 10, "hidden": (64, 64), "entropy_bonus": 0.0, "memory_size": 64}
 IMAGE_DEFAULTS: Defaults = {"lr": 2.5e-4, "epochs": 3, "hidden": (), "entropy_bonus": 0.01, "memory_size": 512}
+# A body with several joints needs less noise, more steps for each round of updates, and smaller updates.
+FEWEST_JOINTS, USUAL_JOINTS = 3, 6
+JOINTED_SIZE, JOINTED_LAMBDA, JOINTED_STD, JOINTED_CRITIC = 256, 0.93, 0.6, (128, 128)
+JOINTED_LR, LOWEST_JOINTED_LR = 4e-4, 1e-4
 # The usual settings of rsl_rl (Schwarke et al., 2025) for locomotion, as Isaac Lab and mjlab have them.
 RSL_RL: Defaults = {
     "lr": 1e-3,
@@ -67,10 +74,13 @@ SHORTEST_ROLLOUT, MINIBATCH_ROWS_PER_ENV, LARGEST_IMAGE_MINIBATCH = 32, 4, 2048 
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class PPO(Settings):
-    """Proximal policy optimisation. A setting left at None is chosen to suit the observations."""
+    """Proximal policy optimisation. A setting that is left out is chosen to suit the observations and actions.
+
+    A task counts as jointed if it has three or more continuous actions, and no image.
+    """
 
     lr: Rate | None = None
-    """Adam's rate at the start: 2e-3, or 2.5e-4 with images. Up to twice that with many environments."""
+    """Adam's first rate: 2e-3, 2.5e-4 with images, or 4e-4 or less if jointed. More with many environments."""
     lr_decay: bool = True
     """Lower the rate linearly to 0 over the run. A rate that is a function, or that adapts, ignores this."""
     adaptive_kl: Positive | None = None
@@ -79,26 +89,26 @@ class PPO(Settings):
     """Skip the rest of a rollout's updates once that divergence passes 1.5 times this."""
     gamma: Fraction = 0.99
     """The discount per step."""
-    gae_lambda: Fraction = 0.95
-    """How far advantages look ahead: 0 is one step, 1 the whole rollout."""
+    gae_lambda: Fraction = DefaultNumber(0.95)
+    """How far advantages look ahead: 0 is one step, 1 the whole rollout. It is 0.93 for a jointed task."""
     rollout_steps: Count = DefaultCount(128)
-    """Steps of each environment between rounds of updates. It falls to 32 with many environments."""
+    """Steps of each environment between rounds of updates: 256 for a jointed task. It falls to 32 with many environments."""
     epochs: Count | None = None
     """Passes over each rollout: 10, or 3 with images. The 10 falls to 5 with many environments."""
     minibatch_size: Count = DefaultCount(128)
-    """Transitions per update. It grows to 4 for each environment."""
+    """Transitions per update: 256 for a jointed task. It grows to 4 for each environment."""
     minibatches: Count | None = None
     """Split each rollout into this many, in the place of minibatch_size."""
     hidden: Widths | None = None
     """Layer widths of the actor and of the critic, after the encoder: (64, 64), or none with images."""
     critic_hidden: Widths | None = None
-    """Other widths for the critic."""
+    """Other widths for the critic. Without hidden, a jointed task has (128, 128)."""
     activation: Activation | None = None
     """Of the hidden layers: tanh."""
     orthogonal_init: bool = True
     """Start with orthogonal weights, and with a small last layer in the actor. Otherwise, as torch's layers start."""
     initial_std: Positive | None = None
-    """The deviation that continuous actions start with: 1. Bounded actions count as running from -1 to 1."""
+    """The deviation that continuous actions start with: 1, or 0.6 if jointed. Bounds count as -1 and 1."""
     std_type: StdType | None = None
     """What is learned: the deviation's log, by default, or the scalar deviation itself."""
     frame_stack: Count | None = None
@@ -149,7 +159,14 @@ class PPO(Settings):
     learning_only: ClassVar = ("lr", "clip", "entropy_bonus")
     only_at_start: ClassVar = ("initial_std", "orthogonal_init")
     presets: ClassVar = ("rsl_rl",)
-    settings_of_older_files: ClassVar = {"activation": "tanh", "initial_std": 1.0, "std_type": "log", "frame_stack": 1}
+    settings_of_older_files: ClassVar = {
+        "activation": "tanh",
+        "initial_std": 1.0,
+        "std_type": "log",
+        "frame_stack": 1,
+        "hidden": None,
+        "critic_hidden": None,
+    }
 
     @classmethod
     def rsl_rl(cls, **changes: Any) -> Self:
@@ -167,8 +184,11 @@ class PPO(Settings):
             raise SettingError(
                 "adaptive_kl sets the rate itself. Give lr as the number to start from, or leave it out."
             )
-        if self.minibatches and self.minibatch_size != PPO.minibatch_size:
-            raise SettingError("minibatches and minibatch_size each say how a rollout is split. Give only one.")
+        if self.minibatches and self.minibatch_size != (unused := type(self).minibatch_size):
+            raise SettingError(
+                "minibatches and minibatch_size each say how a rollout is split. Give only one. If a saved run has "
+                f"the other, set that back too: minibatches to None, or minibatch_size to {unused}."
+            )
         size = self.sequence_length if self.minibatches else self.minibatch_size
         if self.recurrent and (self.rollout_steps % self.sequence_length or size % self.sequence_length):
             raise SettingError(
@@ -180,7 +200,9 @@ class PPO(Settings):
         space = spec.observation_space
         is_greyscale = is_image(space) and (space.shape or ())[0] == 1
         frames = 4 if is_greyscale and not self.recurrent and self.encoder is None else 1
-        others = {"activation": "tanh", "initial_std": 1.0, "std_type": "log", "frame_stack": frames}
+        others: Defaults = {"activation": "tanh", "initial_std": 1.0, "std_type": "log", "frame_stack": frames}
+        if _joints_of(spec):
+            others |= {"initial_std": JOINTED_STD, "critic_hidden": JOINTED_CRITIC if self.hidden is None else None}
         return fill_defaults(self, (IMAGE_DEFAULTS if has_image(space) else VECTOR_DEFAULTS) | others)
 
     def frames_seen(self) -> int:
@@ -191,28 +213,47 @@ class PPO(Settings):
 
         Each default also fits whichever of the others were given.
         """
+        return self._defaults_for(spec, num_envs, _joints_of(spec))
+
+    def unrecorded_defaults(self, spec: Spec, has_dataset: bool) -> Defaults:
+        return self._defaults_for(spec, num_envs=1, joints=0)
+
+    def _defaults_for(self, spec: Spec, num_envs: int, joints: int) -> Defaults:
         sees_images = has_image(spec.observation_space)
         few = IMAGE_DEFAULTS if sees_images else VECTOR_DEFAULTS
+        rollout, minibatch = self._sizes(num_envs, JOINTED_SIZE if joints else int(PPO.minibatch_size), sees_images)
+        # A larger minibatch has a less noisy gradient, but the clip still bounds how far a rollout can move the policy.
+        boldness = min(2.0, max(1.0, min(growth(num_envs) / 2, minibatch / PPO.minibatch_size)) ** (1 / 3))
+        lr = few["lr"] * boldness
+        if joints:  # a step moves every joint's action about as far, and their divergences add up
+            lr_of_few = max(LOWEST_JOINTED_LR, JOINTED_LR * min(1, USUAL_JOINTS / joints))
+            lr = min(lr, lr_of_few * math.sqrt(max(1, minibatch / JOINTED_SIZE)))
+        return {
+            "rollout_steps": rollout,
+            "minibatch_size": int(self.minibatch_size) if self.minibatches else minibatch,
+            "lr": lr,
+            "epochs": few["epochs"] if sees_images else round(few["epochs"] / boldness),
+            "gae_lambda": JOINTED_LAMBDA if joints else float(PPO.gae_lambda),
+        }
+
+    def _sizes(self, num_envs: int, usual: int, sees_images: bool) -> tuple[int, int]:
+        """A rollout's steps and a minibatch's rows. Both are `usual` for a few environments."""
         sequence = self.sequence_length if self.recurrent else 1
-        rollout, minibatch = self.rollout_steps, self.minibatch_size
-        if not is_given(rollout):
+        rollout = self.rollout_steps if is_given(self.rollout_steps) else usual
+        minibatch = self.minibatch_size
+        if not is_given(minibatch) and usual <= rollout * num_envs:
+            minibatch = usual
+        if not is_given(self.rollout_steps):
             shortest = max(SHORTEST_ROLLOUT, rollout // power_of_two_below(math.sqrt(growth(num_envs))))
             while rollout > shortest and rollout // 2 >= sequence and rollout // 2 * num_envs >= minibatch:
                 rollout //= 2
         if self.minibatches:
             minibatch = rollout * num_envs // self.minibatches
-        elif not is_given(minibatch):
+        elif not is_given(self.minibatch_size):
             wanted = min(MINIBATCH_ROWS_PER_ENV, rollout) * num_envs
             wanted = min(wanted, LARGEST_IMAGE_MINIBATCH) if sees_images else wanted
             minibatch = max(minibatch, wanted // sequence * sequence)
-        # A larger minibatch has a less noisy gradient, but the clip still bounds how far a rollout can move the policy.
-        boldness = min(2.0, max(1.0, min(growth(num_envs) / 2, minibatch / PPO.minibatch_size)) ** (1 / 3))
-        return {
-            "rollout_steps": int(rollout),
-            "minibatch_size": int(self.minibatch_size if self.minibatches else minibatch),
-            "lr": few["lr"] * boldness,
-            "epochs": few["epochs"] if sees_images else round(few["epochs"] / boldness),
-        }
+        return int(rollout), int(minibatch)
 
     def make_distribution(self, action_space: gym.Space) -> ActionDistribution:
         """A subclass may give any module that has the `size`, `choose` and `score` of this one."""
@@ -223,3 +264,9 @@ class PPO(Settings):
 
     def build(self, spec: Spec, run: Run) -> PPOAgent:
         return PPOAgent(self, spec, run)
+
+
+def _joints_of(spec: Spec) -> int:
+    """The number of continuous actions, if the defaults for a body of several joints apply, and otherwise 0."""
+    joints = sum(leaf.shape[0] for leaf in tree_leaves(space_tree(spec.action_space)) if isinstance(leaf, Box))
+    return joints if joints >= FEWEST_JOINTS and not has_image(spec.observation_space) else 0
