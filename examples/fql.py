@@ -1,6 +1,10 @@
 """Flow Q-learning in one file (Park, Li and Levine, 2025), for vector observations and Box actions.
 
 python examples/fql.py --dataset demos.hdf5 --env Pendulum-v1 --seed 0 --updates 10000 --steps 5000
+
+In a clone, the command line takes it too, with seeds, resuming and sweeps:
+
+hotloop train examples.fql:FQL Pendulum-v1 --dataset demos.hdf5 --pretrain-updates 10000 --steps 5000
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,10 @@
 """Implicit Q-learning in one file (Kostrikov, Nair and Levine, 2022), for vector observations and Box actions.
 
 python examples/iql.py --dataset demos.hdf5 --env Pendulum-v1 --seed 0 --updates 10000 --steps 5000
+
+In a clone, the command line takes it too, with seeds, resuming and sweeps:
+
+hotloop train examples.iql:IQL Pendulum-v1 --dataset demos.hdf5 --pretrain-updates 10000 --steps 5000
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,9 @@
 """Your own algorithm in one file: TD3 (Fujimoto, van Hoof and Meger, 2018).
 
-The replay, CUDA graphs, compiling, logs, checkpoints and `torchrun` come with the trainer.
+The replay, CUDA graphs, compiling, logs, checkpoints and `torchrun` come with the trainer. In a clone, this makes
+each field of `TD3` a flag:
+
+hotloop train examples.td3:TD3 Pendulum-v1 --steps 15000 --exploration-noise 0.1
 """
 
 from dataclasses import dataclass
@@ -17,17 +20,23 @@ from hotloop.runtime import Rng, derive_seed
 
 @dataclass(frozen=True)
 class TD3:
+    """Twin delayed deep deterministic policy gradient, for vector observations and bounded Box actions."""
+
     lr: float = 1e-3
     gamma: float = 0.99
     tau: float = 0.01
+    """How far the target networks move towards the trained ones at each update of the actor."""
     hidden: tuple[int, ...] = (128, 128)
     batch_size: int = 128
     capacity: int = 100_000
     learning_starts: int = 100
     updates_per_step: float = 1.0
     actor_interval: int = 2
+    """Updates of the critics for each one of the actor."""
     exploration_noise: float = 0.2
+    """The deviation of the noise on actions, which run from -1 to 1."""
     target_noise: float = 0.2
+    """The same for the action in the critics' target."""
     target_noise_limit: float = 0.5
 
     def controller(self, spec):

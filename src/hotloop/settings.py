@@ -50,6 +50,7 @@ Count: TypeAlias = Annotated[int, Range(1)]
 NonNegative: TypeAlias = Annotated[float, Range(0)]
 Positive: TypeAlias = Annotated[float, Range(0, above=True)]
 Fraction: TypeAlias = Annotated[float, Range(0, 1)]
+AnyNumber: TypeAlias = Annotated[float, "a number"]  # infinity too, for a setting whose range is unknown
 Schedule: TypeAlias = Callable[[float], float]  # from a run's progress, which goes from 0 to 1
 Rate: TypeAlias = NonNegative | Schedule
 # A string takes the place of the description that would be put together from the type.
@@ -96,21 +97,31 @@ def takes_code(hint: Any) -> bool:
 def without_code(hint: Any) -> Any:
     """The alternatives that a file or a flag can give, if there are any."""
     plain = [kind for kind in alternatives(hint) if get_origin(kind) is not Callable]
-    return hint if takes_code(hint) or len(plain) == len(alternatives(hint)) else functools.reduce(operator.or_, plain)
+    return hint if takes_code(hint) or len(plain) == len(alternatives(hint)) else any_of(plain)
+
+
+def any_of(kinds: Iterable[Any]) -> Any:
+    return functools.reduce(operator.or_, kinds)
+
+
+def fits(value: object, hint: Any) -> bool:
+    return any(_fits(value, kind) for kind in alternatives(hint))
 
 
 def require_valid(name: str, value: object, hint: Any) -> None:
-    if not any(_fits(value, kind) for kind in alternatives(hint)):
+    if not fits(value, hint):
         wanted = " or ".join(_described(kind) for kind in alternatives(hint) if kind is not NoneType)
         raise SettingError(f"{name} must be {wanted}, not {value!r:.80}.")
 
 
 def _fits(value: Any, kind: Any) -> bool:
     origin, arguments = get_origin(kind), get_args(kind)
+    if kind == AnyNumber:
+        return isinstance(value, Real) and not isinstance(value, bool)
     if origin is Annotated:
         return _fits(value, arguments[0]) and all(x.holds(value) for x in arguments if isinstance(x, Range))
     if origin is Literal:
-        return isinstance(value, str) and value in arguments
+        return isinstance(value, str | int) and value in arguments
     if origin is tuple:
         return isinstance(value, tuple | list) and all(_fits(part, arguments[0]) for part in value)
     if origin is Callable:

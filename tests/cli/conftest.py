@@ -1,6 +1,10 @@
 import shlex
+import sys
+from pathlib import Path
 
+import gymnasium as gym
 import pytest
+from own_code import MODULES
 
 import hotloop as hl
 from hotloop.cli import main
@@ -29,11 +33,30 @@ def refusal(capsys):
 
     def run(line):
         assert main(shlex.split(line)) == 1
-        message = capsys.readouterr().err.splitlines()[-1]
-        assert message.startswith("error: ")
-        return message
+        _, start, message = f"\n{capsys.readouterr().err}".rpartition("\nerror: ")
+        assert start
+        return f"error: {message}".strip()
 
     return run
+
+
+@pytest.fixture
+def forget(tmp_path, monkeypatch):
+    """Writes a user's modules into the working folder. Calling it makes this process like a new one."""
+    for name, text in MODULES.items():
+        Path(f"{name}.py").write_text(text, "utf-8")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    path = list(sys.path)
+
+    def run():
+        sys.path[:] = path
+        gym.registry.pop("Reach-v0", None)
+        for file in tmp_path.iterdir():
+            if str(vars(sys.modules.get(file.stem, sys)).get("__spec__")).count(str(tmp_path)):
+                del sys.modules[file.stem]
+
+    yield run
+    run()
 
 
 @pytest.fixture(scope="session")

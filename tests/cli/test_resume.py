@@ -121,10 +121,10 @@ def test_a_module_is_imported_only_if_the_user_names_it_or_its_file(cli, refusal
     Path("my_tasks.py").write_text("")
     cli("train dqn my_tasks:CartPole-v1 --steps 1 --episodes 0 --run-dir run")
     del sys.modules["my_tasks"]
-    assert "name it in the command" in refusal("train --resume --run-dir run")
-    assert "Pass it again" in refusal("eval run")
+    assert "--trust my_tasks:CartPole-v1" in refusal("train --resume --run-dir run")
+    assert "--trust my_tasks:CartPole-v1" in refusal("eval run")
     Path("run/checkpoint").rename("elsewhere")
-    assert "name it in the command" in refusal("train --resume --run-dir run")
+    assert "--trust my_tasks:CartPole-v1" in refusal("train --resume --run-dir run")
     assert "my_tasks" not in sys.modules
     for line in ("train dqn my_tasks:CartPole-v1 --resume --run-dir run", "train --config run/run.toml"):
         cli(line)

@@ -247,6 +247,6 @@ def test_a_record_that_is_merely_found_imports_nothing(plan, refusal, cli, monke
     Path("my_tasks.py").write_text("")
     jobs = plan(f"dqn {naming} --run-dir s")
     del sys.modules["my_tasks"]
-    assert "name it in the command" in refusal("sweep --resume --run-dir s")
+    assert "--trust my_tasks:CartPole-v1" in refusal("sweep --resume --run-dir s")
     assert "1 unfinished" in cli("table s").out and "my_tasks" not in sys.modules
     assert plan(f"dqn {naming} --resume --run-dir s") == jobs

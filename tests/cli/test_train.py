@@ -47,6 +47,7 @@ def test_every_option_of_the_trainer_and_the_reader_is_a_flag():
         "algorithm",
         "total_steps",
         "on_log",
+        "on_rollout",
     }
     assert inspect.signature(hl.load_dataset).parameters.keys() - set(READING) == {"path", "env"}
 

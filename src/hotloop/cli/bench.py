@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from hotloop.cli.flags import words_of
 from hotloop.cli.recipe import Recipe
 from hotloop.cli.scores import print_table
 from hotloop.cli.train import Settings, Train
@@ -19,7 +20,7 @@ class Bench(Train[Settings]):
     def run(self, typed: set[str]) -> int:
         require_positive(seconds=self.seconds)
         wanted = self.wanted(typed)
-        recipe = Recipe.in_its_folder(wanted) if wanted.get("resume") else Recipe.of(wanted)
+        recipe = Recipe.in_its_folder(wanted, words_of(self.trust)) if wanted.get("resume") else Recipe.of(wanted)
         with replace(recipe, options=replace(recipe.options, run_dir=None, eval_every=None)).trainer() as trainer:
             offline = trainer.pretrain_updates and time_pretraining(trainer, self.seconds)
             online = trainer.total_steps and time_training(trainer, self.seconds)

@@ -6,19 +6,23 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, TypeAlias, get_args, get_origin
 
-from hotloop.agents import BUILT_IN
+from hotloop.cli.algorithms import algorithm_class, algorithm_name, held_code, is_the_same
 from hotloop.cli.options import Options
-from hotloop.errors import SettingError
+from hotloop.envs.literals import PYTHON_OBJECT, from_record, is_recordable, to_record, too_long
+from hotloop.envs.wrapper_calls import WrapperCall
+from hotloop.errors import SettingError, warn
 from hotloop.io.descriptions import setting_from_json
+from hotloop.io.own_settings import as_plain, default_of, is_plain, own_fields, setting_types
 from hotloop.io.paths import user_path
 from hotloop.io.run_folder import OWN_CODE
 from hotloop.io.toml_files import read_toml
+from hotloop.reports.text import printable
 from hotloop.settings import (
     alternatives,
     declarations,
+    fits,
     is_name,
     plain_type,
-    require_choice,
     require_valid,
     takes_code,
     unknown_name,
@@ -26,7 +30,7 @@ from hotloop.settings import (
 
 Config: TypeAlias = dict[str, Any]  # some of the options, the algorithm's name, and some of its "settings"
 
-ALGORITHMS = {name.lower(): algorithm for name, algorithm in BUILT_IN.items()}
+ARGUMENTS, WRAPPERS = ("env_kwargs", "eval_env_kwargs"), ("wrappers", "eval_wrappers")
 
 
 def read_config(path: Path, algorithm: str | None = None) -> Config:
@@ -45,53 +49,100 @@ def naming(path: Path) -> Iterator[None]:
         raise type(error)(f"{path}: {error}") from None
 
 
-def checked(table: dict[str, Any], algorithm: str | None) -> Config:
-    """Known names only, each with a value of its type."""
-    options = {key: value for key, value in table.items() if key not in ("algorithm", "settings", "origin", "machine")}
-    name, settings = table.get("algorithm", algorithm), table.get("settings", {})
+def algorithm_in(table: dict[str, Any]) -> str:
+    """Its name. Nothing is imported."""
     if "vary" in table:
         raise SettingError("A file with a [vary] table describes a sweep. Give it to hotloop sweep.")
-    if name is None:
+    if table.get("algorithm") is None:
         raise SettingError('No algorithm is named. Add a line such as algorithm = "dqn", or name one in the command.')
-    require_choice(tuple(ALGORITHMS), algorithm=(name := name.lower() if isinstance(name, str) else name))
-    if algorithm not in (None, name):
-        raise SettingError(f"This is for {name}, but the command says {algorithm}. Leave the command's out.")
+    return algorithm_name(table["algorithm"])
+
+
+def checked(table: dict[str, Any], algorithm: str | None) -> Config:
+    """Known names only, each with a value of its type.
+
+    This imports `algorithm`, or without one the table's, which the user must then have chosen. It imports nothing else.
+    """
+    options = {key: value for key, value in table.items() if key not in ("algorithm", "settings", "origin", "machine")}
+    name, settings = algorithm_in(table | {"algorithm": algorithm} if algorithm else table), table.get("settings", {})
+    if not is_the_same(name, table.get("algorithm", name)):
+        own = printable(str(table["algorithm"]))
+        raise SettingError(f"This is for {own:.80}, but the command says {name}. Leave the command's out.")
     if not isinstance(settings, dict):
         raise SettingError("settings must be a table. Begin it with the line [settings].")
-    option_types, setting_types = declarations(Options), declarations(ALGORITHMS[name])
-    for key in settings.keys() & setting_types.keys():
-        if settings[key] == OWN_CODE or (takes_code(setting_types[key]) and settings[key] not in (None, "None")):
-            raise SettingError(
-                f"This run's {key} was code of your own, which a file cannot hold. Start it from Python."
-            )
-    for key in options.keys() & setting_types.keys():
+    kind = algorithm_class(name)
+    option_types, hints = declarations(Options), setting_types(kind)
+    for key in options.keys() & hints.keys() - option_types.keys():
         raise SettingError(f"{key} is a setting of {name}. Move it below the line [settings].")
-    for key in settings.keys() & option_types.keys():
+    for key in settings.keys() & option_types.keys() - hints.keys():
         raise SettingError(f"{key} is an option of the run. Move it above the line [settings].")
     for key in options.keys() - option_types.keys():
-        raise unknown_name(key, [*option_types, *setting_types, "algorithm", "settings"], "A run")
-    for key in settings.keys() - setting_types.keys():
-        raise unknown_name(key, setting_types, ALGORITHMS[name].__name__)
-    return {"algorithm": name, **_typed(options, option_types), "settings": _typed(settings, setting_types)}
+        raise unknown_name(key, [*option_types, *hints, "algorithm", "settings"], "A run")
+    for key in settings.keys() - hints.keys():
+        raise unknown_name(key, hints, kind.__name__)
+    return {"algorithm": name, **_typed_options(options), "settings": _typed_settings(settings, kind)}
+
+
+def saved_settings(saved: dict[str, Any], kind: type) -> dict[str, Any]:
+    """Those in a manifest's entry for the algorithm, for its class `kind`, which the user may have edited since."""
+    known = {name: value for name, value in saved["settings"].items() if name in setting_types(kind)}
+    if dropped := [f"{name} = {value!r:.40}" for name, value in saved["settings"].items() if name not in known]:
+        warn(f"The run had {', '.join(dropped)}, which {kind.__name__} no longer takes. It may not behave as it did.")
+    return _typed_settings(known, kind)
 
 
 def merged(*layers: Config) -> Config:
-    """Each layer overrides those before it."""
+    """Each layer overrides those before it, setting by setting and argument by argument."""
     config: Config = {"settings": {}}
     for layer in layers:
         if "seed" in layer and layer.get("seeds"):
             raise SettingError("Both seed and seeds are given. Leave one out.")
         if "seed" in layer:
             config.pop("seeds", None)
-        config |= layer | {"settings": config["settings"] | layer.get("settings", {})}
+        arguments = {name: config[name] | layer[name] for name in ARGUMENTS if config.get(name) and layer.get(name)}
+        config |= layer | arguments | {"settings": config["settings"] | layer.get("settings", {})}
     return config
+
+
+def _typed_options(options: dict[str, Any]) -> dict[str, Any]:
+    typed = _typed(options, declarations(Options))
+    for name in (name for name in ARGUMENTS if typed.get(name)):
+        typed[name] = {key: _checked_argument(name, key, value) for key, value in options[name].items()}
+    for name in (name for name in WRAPPERS if typed.get(name)):
+        typed[name] = tuple(text if text == PYTHON_OBJECT else str(WrapperCall.parse(text)) for text in typed[name])
+    return typed
+
+
+def _checked_argument(table: str, name: str, value: Any) -> Any:
+    """In its one spelling."""
+    if not name.isidentifier():
+        raise SettingError(f"{name!r:.80} in {table} cannot be an argument's name. Write it as in Python.")
+    if not is_recordable(from_record(value)):
+        raise too_long(f"{table}.{name}")
+    return value if value == PYTHON_OBJECT else to_record(from_record(value))
+
+
+def _typed_settings(settings: dict[str, Any], kind: type) -> dict[str, Any]:
+    """Where a record says that a setting was code, that stays, so that a flag may still replace it."""
+    hints = setting_types(kind)
+    # A default of the user's own is recorded even if it is not of its field's type.
+    odd = {
+        name: x for name, field in own_fields(kind).items() if not fits(x := as_plain(default_of(field)), hints[name])
+    }
+    values = {k: x for k, x in settings.items() if not (k in odd and is_plain(odd[k]) and as_plain(x) == odd[k])}
+    for name, value in values.items():
+        if takes_code(hints[name]) and value not in (None, "None"):
+            raise held_code(name, hints[name])
+    held = {name: value for name, value in values.items() if value == OWN_CODE}
+    return _typed({name: value for name, value in values.items() if name not in held}, hints) | held
 
 
 def _typed(values: dict[str, Any], hints: dict[str, Any]) -> dict[str, Any]:
     typed = {name: setting_from_json(_converted(value, hints[name]), hints[name]) for name, value in values.items()}
     for name, value in typed.items():
         require_valid(name, value, hints[name])
-        if bool in alternatives(hints[name]) and type(value) in (int, float):  # which Python would take for a flag
+        kinds = [plain_type(kind) for kind in alternatives(hints[name])]
+        if bool in kinds and type(value) in {int, float} - {*kinds}:  # which Python would take for a flag
             raise SettingError(f"{name} must be true or false, not {value}.")
     return typed
 
@@ -103,10 +154,11 @@ def _converted(value: Any, hint: Any) -> Any:
         return None
     if isinstance(value, dict):
         return {name: None if part == "None" else part for name, part in value.items()}
-    if isinstance(value, list) and get_origin(kinds[0]) is tuple:
-        return [_converted(part, get_args(kinds[0])[0]) for part in value]
-    if type(value) is float and int in kinds and value.is_integer():  # as in steps = 1e6
+    for kind in kinds:
+        if isinstance(value, list) and get_origin(kind) is tuple:
+            return [_converted(part, get_args(kind)[0]) for part in value]
+    if type(value) is float and int in kinds and float not in kinds and value.is_integer():  # as in steps = 1e6
         return int(value)
-    if type(value) is int and float in kinds and abs(value) < 2**63:
+    if type(value) is int and float in kinds and int not in kinds and abs(value) < 2**63:
         return float(value)
     return user_path(value) if Path in kinds and is_name(value) else value

@@ -2,32 +2,37 @@
 
 import argparse
 import functools
-import operator
 import sys
 from collections.abc import Sequence
-from dataclasses import make_dataclass, replace
+from dataclasses import fields, make_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
+from hotloop.cli.algorithms import ALGORITHMS, CHOICES, is_an_algorithm, is_own
 from hotloop.cli.bench import Bench
-from hotloop.cli.config import ALGORITHMS, read_config
+from hotloop.cli.config import algorithm_in, naming
 from hotloop.cli.doctor import Doctor
 from hotloop.cli.evaluate import Eval
+from hotloop.cli.export import Export
+from hotloop.cli.flags import settings_flags, typed_names
 from hotloop.cli.inspect import Inspect
 from hotloop.cli.plot import Plot
 from hotloop.cli.reporting import exit_status_of
-from hotloop.cli.resuming import Saved, holds_run, holds_sweep
+from hotloop.cli.resuming import holds_run, holds_sweep, trusted_algorithm
 from hotloop.cli.sweep import Sweep, first_algorithm
 from hotloop.cli.table import Table
 from hotloop.cli.train import Train
+from hotloop.cli.trust import UntrustedError
 from hotloop.errors import SettingError, warn
 from hotloop.io.paths import user_path
-from hotloop.settings import DefaultCount, DefaultNumber, alternatives, declarations, without_code
+from hotloop.io.toml_files import read_toml
+from hotloop.settings import any_of
+from hotloop.system.own_code import import_own, is_code_name
 
 _DESCRIPTION = "GPU-first reinforcement learning."
-_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.OmitSubcommandPrefixes, tyro.conf.SuppressFixed)
+_STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.OmitSubcommandPrefixes)
 _WITH_AN_ALGORITHM: dict[str, Any] = {"train": Train, "sweep": Sweep, "bench": Bench}
 
 
@@ -36,51 +41,40 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: list[str]) -> int:
-    args = _with_algorithm(args)
     _require_no_lost_flags(args)
-    command = tyro.cli(_commands(), prog="hotloop", args=args, config=_STYLE, description=_DESCRIPTION)
-    command = replace(command, **{k: user_path(v) for k, v in vars(command).items() if isinstance(v, Path)})
-    return int(command.run(_typed(args)) if isinstance(command, Train | Eval) else command.run())
+    try:
+        if args and args[0] in _WITH_AN_ALGORITHM and not {*args[1:2]} <= {"-h", "--help"}:
+            algorithm, rest = _split_off_algorithm(args[0], args[1:])
+            kind, settings = _WITH_AN_ALGORITHM[args[0]], settings_flags(algorithm)
+            command = _parsed(kind[settings], f"hotloop {args[0]} {algorithm}", kind.__doc__, rest)
+            return int(command.run(typed_names(rest, [field.name for field in fields(settings)])))
+        command = _parsed(_commands(), "hotloop", _DESCRIPTION, args)
+        return int(command.run(typed_names(args)) if isinstance(command, Eval) else command.run())
+    except UntrustedError as error:
+        raise error.with_command(args) from None
+
+
+def _parsed(kind: Any, program: str, description: str, args: list[str]) -> Any:
+    command = tyro.cli(kind, prog=program, args=args, config=_STYLE, description=description)
+    return replace(command, **{k: user_path(v) for k, v in vars(command).items() if isinstance(v, Path)})
 
 
 @functools.cache
 def _commands() -> Any:
-    def one_of(*commands: tuple[str, Any, str | None]) -> Any:
-        named = (Annotated[kind, tyro.conf.subcommand(name, description=about)] for name, kind, about in commands)
-        return functools.reduce(operator.or_, named)
+    """Those that take an algorithm are here only to be listed, since their flags depend on it."""
 
-    def for_each_algorithm(command: Any) -> Any:
-        return one_of(*((name, command[_unchecked(kind)], kind.__doc__) for name, kind in ALGORITHMS.items()))
+    def one_of(*commands: tuple[str, Any, str | None]) -> Any:
+        return any_of(Annotated[kind, tyro.conf.subcommand(name, description=about)] for name, kind, about in commands)
+
+    def algorithms() -> Any:
+        about = {name: kind.__doc__ for name, kind in ALGORITHMS.items()}
+        about["module:Class"] = "An algorithm of your own, from the working folder or an installed package."
+        return one_of(*((name, make_dataclass(name, []), text) for name, text in about.items()))
 
     return one_of(
-        *((name, for_each_algorithm(command), command.__doc__) for name, command in _WITH_AN_ALGORITHM.items()),
-        *((command.__name__.lower(), command, None) for command in (Eval, Table, Plot, Inspect, Doctor)),
+        *((name, algorithms(), command.__doc__) for name, command in _WITH_AN_ALGORITHM.items()),
+        *((command.__name__.lower(), command, None) for command in (Eval, Export, Table, Plot, Inspect, Doctor)),
     )
-
-
-def _unchecked(algorithm: type) -> type:
-    """The flags alone may be only some of the settings, so they are checked later, with the rest.
-
-    A setting that is a flag or else settings of its own, as hindsight is, is only the flag here.
-    """
-    hints = declarations(algorithm)
-    flags: list[tuple[str, Any, Any]] = []
-    for name, hint in hints.items():
-        default = getattr(algorithm, name, None)
-        if without_code(hint) is not hint:
-            flags.append((name, without_code(hint), default))
-        elif hint is not bool and bool in alternatives(hint):
-            flags.append((name, bool, False))
-        elif isinstance(default, DefaultCount | DefaultNumber):  # tyro's cache would confuse it with an equal number
-            flags.append((name, hint, default.real))
-    members = {"__post_init__": lambda _: None, "__doc__": algorithm.__doc__}
-    return make_dataclass(algorithm.__name__, flags, bases=(algorithm,), namespace=members, frozen=True, kw_only=True)
-
-
-def _typed(args: list[str]) -> set[str]:
-    """The fields whose flags appear, even with their default values."""
-    flags = (word[2:].partition("=")[0] for word in args if word.startswith("--"))
-    return {name.replace("-", "_").removeprefix("no_") for name in flags}
 
 
 def _require_no_lost_flags(args: list[str]) -> None:
@@ -88,34 +82,55 @@ def _require_no_lost_flags(args: list[str]) -> None:
     names = [word.partition("=")[0].replace("_", "-") for word in args if word.startswith("--")]
     if names.count("--dataset") > 1:
         raise SettingError("--dataset is given twice, and a run learns from one. Leave one out, or join them first.")
-    for name in ("--config", "--metric", "--obs-keys", "--seeds"):
+    for name in ("--config", "--metric", "--obs-keys", "--seeds", "--log-info"):
         if names.count(name) > 1:
             remedy = "Merge the files" if name == "--config" else "List all the values after one"
             warn(f"{name} is given twice, and only the last counts. {remedy}.")
 
 
-def _with_algorithm(args: list[str]) -> list[str]:
-    """A config file, a run's folder or --vary can name the algorithm instead of the command."""
-    if not args or args[0] not in _WITH_AN_ALGORITHM or {*args[1:2]} <= {*ALGORITHMS, "-h", "--help"}:
-        return args
-    parser = argparse.ArgumentParser(f"hotloop {args[0]}", add_help=False, allow_abbrev=False)
+def _split_off_algorithm(command: str, args: list[str]) -> tuple[str, list[str]]:
+    """--vary, a config file or a run's folder can name it instead. A first word is then the environment."""
+    first, *rest = args
+    if first in ALGORITHMS:
+        return first, rest
+    parser = argparse.ArgumentParser(f"hotloop {command}", add_help=False, allow_abbrev=False)
     parser.add_argument("--config", type=user_path)
     parser.add_argument("--run-dir", "--run_dir", type=user_path)
     parser.add_argument("--resume", action="store_true")
     parser.add_argument("--vary", action="append", nargs="*", default=[])
-    found, _ = parser.parse_known_args(args[1:])
+    parser.add_argument("--trust", action="extend", nargs="*", default=[])
+    found, _ = parser.parse_known_args(args)
     resumed = found.run_dir if found.resume else None
-    if args[0] == "sweep":
-        name = first_algorithm(found.vary, found.config, resumed)
+    may_be_the_env = bool(found.config or found.vary or resumed) and all(word[:1] == "-" for word in rest[:1])
+    if is_own(first) and not first.startswith("-") and (not may_be_the_env or _names_an_algorithm(first)):
+        return first, rest
+    if command == "sweep":
+        name = first_algorithm(found.vary, found.config, resumed, found.trust)
     else:
-        saved = Saved(resumed).config if resumed and holds_run(resumed) else {}
-        name = saved.get("algorithm") or (found.config and read_config(found.config)["algorithm"])
+        name = _algorithm_of_run(found.config, resumed, found.trust)
     if name:
-        return [args[0], name, *args[1:]]
-    if resumed and (holds_sweep(resumed) or (args[0] == "sweep" and holds_run(resumed))):
+        return name, args
+    if resumed and (holds_sweep(resumed) or (command == "sweep" and holds_run(resumed))):
         what, command = ("a sweep", "sweep") if holds_sweep(resumed) else ("a run", "train")
         raise SettingError(f"{resumed} holds {what}. Carry on with hotloop {command} --resume.")
+    if is_own(first) and not first.startswith("-"):
+        return first, rest  # whose error says what is wrong with it
+    dotted = ":".join(first.rsplit(".", 1))
     raise SettingError(
         f"{resumed} holds no run to resume. " * bool(resumed)
-        + f"Begin with one of {', '.join(ALGORITHMS)}, or give --config FILE, or --resume --run-dir FOLDER."
+        + f"Begin with {CHOICES}, or give --config FILE, or --resume --run-dir FOLDER."
+        + f" Did you mean {dotted}?" * is_code_name(dotted)
     )
+
+
+def _names_an_algorithm(word: str) -> bool:
+    module, _, name = word.partition(":")
+    return is_code_name(word) and is_an_algorithm(getattr(import_own(module, SettingError), name, None))
+
+
+def _algorithm_of_run(config: Path | None, resumed: Path | None, trusted: list[str]) -> str | None:
+    table, is_saved = read_toml(config) if config else {}, resumed and holds_run(resumed)
+    if config and ("algorithm" in table or not is_saved):
+        with naming(config):
+            return algorithm_in(table)
+    return trusted_algorithm(resumed, trusted) if resumed and is_saved else None

@@ -2,71 +2,38 @@
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from tyro.conf import Positional
-
-from hotloop.cli.options import flag
+from hotloop.cli.flags import TypedArguments, TypedWrappers, option_of
+from hotloop.cli.options import setup_of
 from hotloop.cli.recipe import choose_threads
-from hotloop.cli.resuming import seed_folders
+from hotloop.cli.saved_policies import SavedPolicies
 from hotloop.cli.scores import print_scores
+from hotloop.cli.trust import code_named_in
+from hotloop.envs.setups import are_alike
+from hotloop.envs.variants import Variant
 from hotloop.errors import SettingError
-from hotloop.flow import SMC, BeamSearch, BestOfN, Guided, Softmax
-from hotloop.flow.search import Search
-from hotloop.policies import Policy, load_policy
+from hotloop.io.archive import Archive
+from hotloop.io.descriptions import Task
 from hotloop.policies.evaluation import MAX_EPISODE_STEPS
+from hotloop.reports.text import printable
 from hotloop.reports.video import record_video
 from hotloop.settings import given, require_count
 from hotloop.training.progress import say
 
-_SEARCHES: dict[str, Any] = {"best-of-n": BestOfN, "softmax": Softmax, "beam": BeamSearch, "guided": Guided, "smc": SMC}
-
 
 @dataclass(frozen=True)
-class Searching:
-    """For a flow policy. A setting left at None takes the search's own default."""
-
-    search: Literal["one-step", "best-of-n", "softmax", "beam", "guided", "smc"] | None = None
-    """How to choose each action. None is best-of-n, as in training."""
-    n: int | None = None
-    """Candidates, for best-of-n and softmax."""
-    temperature: float | None = None
-    """In reward units, for softmax, guided and smc."""
-    steps: int | None = None
-    """Steps from noise to an action, for best-of-n, guided and smc."""
-    particles: int | None = None
-    """For guided and smc."""
-    estimator: Literal["weighted", "glass"] | None = None
-    """Of the value's gradient, for guided."""
-    beam: int | None = None
-    """Actions that beam keeps."""
-    branches: int | None = None
-    """Children of each of those."""
-    rounds: int | None = None
-    """Times that beam branches."""
-
-    def build(self) -> Search | None:
-        settings = given(**{name: value for name, value in vars(self).items() if name != "search"})
-        taken = {name: {field.name for field in fields(kind)} for name, kind in _SEARCHES.items()}
-        for name in settings.keys() - taken.get(self.search or "", set()):
-            takers = " or ".join(search for search, names in taken.items() if name in names)
-            raise SettingError(f"{flag(name)} belongs to --search {takers}. Choose that, or leave it out.")
-        if self.search is None:
-            return None
-        return BestOfN(1) if self.search == "one-step" else _SEARCHES[self.search](**settings)
-
-
-@dataclass(frozen=True)
-class Eval:
+class Eval(SavedPolicies):
     """Play a saved policy, and print its score."""
 
-    path: Positional[Path]
-    """A checkpoint, a policy, or the folder of a run or of several seeds."""
-    searching: Searching
     env: str | None = None
-    """A Gymnasium id or a Doom .cfg file. None takes the id that it was trained on."""
+    """An environment, as for train. None is the one that it trained in. It gets the run's arguments and wrappers."""
+    env_kwargs: TypedArguments = ()
+    """Arguments that differ from the run's, or all those of another --env. With none listed, it gets none."""
+    wrappers: TypedWrappers = ()
+    """Wrappers in the place of the run's. With none listed, it gets none."""
     episodes: int = 20
     """How many episodes to play."""
     seed: int = 0
@@ -89,14 +56,24 @@ class Eval:
     def run(self, typed: Collection[str] = ()) -> int:
         require_count(1, episodes=self.episodes, video_episodes=self.video_episodes, max_steps=self.max_steps)
         require_count(0, seed=self.seed)
-        search, paths = self.searching.build(), seed_folders(self.path) or {0: self.path}
-        options: dict[str, Any] = {"execute": self.execute, "seed": self.seed}
+        search, archives = self.searching.build(), self.archives()
+        wanted = {name: option_of(name, getattr(self, name)) for name in ("env_kwargs", "wrappers") if name in typed}
+        record, *others = (self._env_record(archive, wanted) for archive in archives.values())
+        if not all(are_alike(record, other) for other in others):
+            raise SettingError(f"The seeds in {self.path} differ in their environments. Evaluate each by itself.")
+        named = code_named_in(wanted | given(env=self.env))
+        found = [name for name in code_named_in(record) if name not in named]
+        policies = self.load(archives, found, device=self.device, capture=None if self.capture else False)
+        options: dict[str, Any] = {"search": search, "execute": self.execute, "seed": self.seed}
         if "deterministic" in typed:
             options["deterministic"] = self.deterministic
-        policies = {seed: self._load(path).with_options(search=search, **options) for seed, path in paths.items()}
+        policies = {seed: policy.with_options(**options) for seed, policy in policies.items()}
         first = next(iter(policies.values()))
         choose_threads(first, None)
-        env = self.env or first.task.saved_env()
+        setup = replace(setup_of(record["env_kwargs"], record["wrappers"]), is_inherited=bool(first.task.setup))
+        env = Variant(first.task.meaning_of(record["env"]), setup)
+        if env.setup or first.task.setup:
+            say(printable(f"Playing {env}"))
         if self.video:
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame would look for a display
             frames = record_video(first, env, self.video, self.video_episodes, self.seed)
@@ -104,5 +81,11 @@ class Eval:
         print_scores(policies, env, self.episodes, self.seed, self.max_steps)
         return 0
 
-    def _load(self, path: Path) -> Policy:
-        return load_policy(path, device=self.device, capture=None if self.capture else False)
+    def _env_record(self, archive: Archive, wanted: dict[str, Any]) -> dict[str, Any]:
+        """The environment to play, as a config file would have it. Nothing is imported yet."""
+        with archive.interpreting():
+            task = Task.from_json(archive.manifest["task"])
+        env = self.env or task.env_id or task.saved_env()  # which says why there is none
+        kwargs = setup_of(wanted["env_kwargs"], ()).kwargs if "env_kwargs" in wanted else None
+        setup = task.setup.changed(kwargs, wanted.get("wrappers"), is_same_env=task.env_id in (None, env))
+        return {"env": env, "env_kwargs": setup.recorded_kwargs(), "wrappers": setup.recorded_wrappers()}

@@ -1,13 +1,16 @@
 """All that describes a run besides its algorithm's settings. Each field is a flag, and a key of a config file."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from hotloop.data.request import EpisodeEnds
+from hotloop.envs.literals import PYTHON_OBJECT, from_record
+from hotloop.envs.setups import Setup
 from hotloop.errors import SettingError
 from hotloop.nets.precision import Precision
 from hotloop.replay.on_disk import Streaming
@@ -15,6 +18,9 @@ from hotloop.settings import Count, Fraction, Range, WholeNumber, declarations, 
 from hotloop.spaces import ImageLayout
 
 STEPS, STEPS_PER_ENV, PRETRAIN_UPDATES = 100_000, 1_000, 10_000
+
+Arguments: TypeAlias = Annotated[dict, "a table of the environment's arguments, such as { g = 3.7 }"]
+WrapperNames: TypeAlias = Annotated[tuple[str, ...], 'a list of wrappers, such as ["TimeLimit(max_episode_steps=100)"]']
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,20 +58,12 @@ class Reading:
         return options
 
 
-READING = tuple(field.name for field in fields(Reading))
+READING = tuple(each.name for each in fields(Reading))
 VALIDATION = ("validation", "validation_share", "validation_subset")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Reading):
-    env: Positional[str | None] = None
-    """A Gymnasium id, a task such as hotloop/CartPole-v1, or a Doom .cfg file. None learns from the dataset alone."""
-    steps: WholeNumber | None = None
-    """Environment steps to train for: 100000 or 1000 for each environment, whichever is more. 0 only pretrains."""
-    preset: str | None = None
-    """Other defaults for the settings: imitation or published for fmq, flash for sac, and rsl_rl for ppo."""
-    num_envs: Count | None = None
-    """Parallel environments in each rank. None takes the algorithm's own number."""
+class _Sources:
     dataset: str | None = None
     """A file, a Minari, LeRobot or zarr folder, or a local Minari id to learn from first."""
     pretrain_updates: WholeNumber | None = None
@@ -76,6 +74,23 @@ class Options(Reading):
     """Hold this share of the dataset's episodes out for that instead."""
     validation_subset: str | None = None
     """Or take one of a robomimic file's masks, such as valid: of --validation, or else of --dataset."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetOptions(Reading, _Sources):
+    """For learning from recorded episodes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    env: Positional[str | None] = None
+    """An id, as CartPole-v1, a Doom .cfg file, module:Id, module:factory or module:Class. None needs a dataset."""
+    steps: WholeNumber | None = None
+    """Environment steps to train for: 100000 or 1000 for each environment, whichever is more. 0 only pretrains."""
+    preset: str | None = None
+    """Other defaults for the settings: imitation or published for fmq, flash for sac, and rsl-rl for ppo."""
+    num_envs: Count | None = None
+    """Parallel environments in each rank. None takes the algorithm's own number."""
     start_from: Path | None = None
     """A saved policy, checkpoint or run whose weights this new run begins with."""
     seed: WholeNumber = 0
@@ -88,16 +103,14 @@ class Options(Reading):
     """Carry on with the run in --run-dir, or start it if it has no checkpoint. Settings may change."""
     log_every: Count | None = None
     """Steps between rows of the log. None gives about 100 rows."""
-    log_info: tuple[str, ...] = ()
-    """Keys of the environment's info, whose means go into the log."""
+    log_info: Annotated[tuple[str, ...], arg(metavar="[KEY ...]", help_behavior_hint=""), "a list of keys"] = ()
+    """Keys of the environment's info, whose means go into the log as info/KEY and final_info/KEY."""
     checkpoint_every: WholeNumber | None = None
     """Steps or updates between checkpoints: a tenth of each phase. 0 saves only at its end."""
     eval_every: Count | None = None
     """Steps or updates between evaluations, which keep the best policy."""
     eval_episodes: Count = 10
     """Episodes in each of those evaluations."""
-    eval_env: str | None = None
-    """The id of another environment to play them in."""
     episodes: WholeNumber = 10
     """Episodes to evaluate at the end."""
     tensorboard: bool = find_spec("tensorboard") is not None
@@ -119,6 +132,17 @@ class Options(Reading):
     image_layout: ImageLayout = "auto"
     """Where an image's channels are, if its shape does not tell."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class Options(DatasetOptions, RunOptions):
+    """Arguments and wrappers are here as a record holds them. For evaluation, None means the same as in training."""
+
+    env_kwargs: Arguments = field(default_factory=dict)
+    wrappers: WrapperNames = ()
+    eval_env: str | None = None
+    eval_env_kwargs: Arguments | None = None
+    eval_wrappers: WrapperNames | None = None
+
     def check(self) -> None:
         for name, hint in declarations(Options).items():
             require_valid(name, getattr(self, name), hint)
@@ -134,3 +158,20 @@ class Options(Reading):
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def label_of_setting(name: str) -> str:
+    """What flags and --vary call it. A user's own algorithm may give a setting the name of an option."""
+    return f"settings.{name}" if name.removeprefix("no_") in _TAKEN else name
+
+
+def setup_of(kwargs: dict[str, Any], wrappers: Sequence[str], prefix: str = "") -> Setup:
+    """From a record whose code the user has named. `prefix` begins the names of the two options."""
+    for name, values in {f"{prefix}env_kwargs": kwargs.values(), f"{prefix}wrappers": wrappers}.items():
+        if PYTHON_OBJECT in values:
+            raise SettingError(f"This run's {name} held {PYTHON_OBJECT}. Give {flag(name)}, or use it from Python.")
+    return Setup.of(from_record(kwargs), wrappers, prefix)
+
+
+# By options, and by the flags of the commands themselves.
+_TAKEN = {*declarations(Options), "algorithm", "config", "trust", "vary", "jobs", "seconds", "help"}

@@ -20,6 +20,7 @@ from hotloop.io.disk import cause_and_remedy
 from hotloop.reports.results import OUTPUT_FILE
 from hotloop.reports.text import counted
 from hotloop.system.cores import usable_cores
+from hotloop.system.own_code import original_path
 from hotloop.training.progress import say
 from hotloop.training.signals import Signals
 
@@ -73,7 +74,7 @@ class _Process:
         self.job, self.card = job, card
         variables = os.environ | dict.fromkeys(_THREAD_LIMITS, str(job.config["threads"]))
         variables |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "PYTHONFAULTHANDLER": "1"}
-        variables["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that it finds the modules that this process finds
+        variables["PYTHONPATH"] = os.pathsep.join(original_path())  # so that it finds what this process finds
         if card is not None:
             variables["CUDA_VISIBLE_DEVICES"] = card
         job.folder.mkdir(parents=True, exist_ok=True)

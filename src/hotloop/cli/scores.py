@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from hotloop.envs import EnvLike
 from hotloop.policies import Evaluation, Policy, evaluate
 from hotloop.policies.evaluation import MAX_EPISODE_STEPS
 from hotloop.reports.results import FINAL
@@ -11,7 +12,7 @@ from hotloop.settings import given
 
 
 def print_scores(
-    policies: dict[int, Policy], env: str, episodes: int, seed: int = 0, max_steps: int = MAX_EPISODE_STEPS
+    policies: dict[int, Policy], env: EnvLike, episodes: int, seed: int = 0, max_steps: int = MAX_EPISODE_STEPS
 ) -> dict[int, dict[str, float]]:
     """Of the policy of each seed, and with several, a table. Gives each seed's scores, for its record."""
     records: dict[int, dict[str, float]] = {}

@@ -1,8 +1,7 @@
 """`hotloop sweep`."""
 
 import os
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +9,24 @@ from typing import Annotated
 
 from tyro.conf import UseAppendAction, arg
 
+from hotloop.cli.algorithms import algorithm_name, short_name
 from hotloop.cli.axes import typed_axes
-from hotloop.cli.config import checked
+from hotloop.cli.config import algorithm_in, naming
+from hotloop.cli.flags import words_of
 from hotloop.cli.processes import Ending, run_in_processes, runs_at_once
 from hotloop.cli.reporting import WARNING
-from hotloop.cli.resuming import holds_run, holds_sweep
-from hotloop.cli.sweep_plan import Job, Request, extended, first_algorithm_in, jobs_of, require_runnable, saved_grid
+from hotloop.cli.resuming import holds_run, holds_sweep, trusted_name
+from hotloop.cli.sweep_plan import (
+    Request,
+    extended,
+    first_algorithm_in,
+    jobs_of,
+    read_sweep,
+    require_runnable,
+    saved_grid,
+)
 from hotloop.cli.train import Settings, Train, run_dir_or_a_new_one
+from hotloop.cli.trust import code_named_in, command_line
 from hotloop.errors import CheckpointError, SettingError
 from hotloop.io.disk import cause_and_remedy
 from hotloop.io.folder_lock import FolderLock
@@ -43,7 +53,7 @@ class Sweep(Train[Settings]):
     config: Path | None = None
     """A TOML file of options, [settings] and [vary], such as a sweep's own sweep.toml. Flags override it."""
     vary: Annotated[tuple[tuple[str, ...], ...], UseAppendAction, arg(metavar="NAME VALUE [VALUE ...]")] = ()
-    """A setting or an option, and its values: lr 1e-3 3e-4, hidden 64,64 256,256, env A B, or algorithm dqn ppo."""
+    """A name and its values: lr 1e-3 3e-4, hidden 64,64 256,256, env A B, env-kwargs.g 1.6 3.7, algorithm dqn ppo."""
     jobs: int | None = None
     """How many runs go on at once. None is one for each core."""
 
@@ -54,34 +64,45 @@ class Sweep(Train[Settings]):
         flags = self.flags(typed)
         wanted = Request.of_flags(flags, typed_axes(self.vary, flags["algorithm"]))
         if self.config:
-            wanted = Request.of_file(self.config, flags["algorithm"], "algorithm" in wanted.axes).overridden_by(wanted)
+            chosen = Request.of_file(
+                self.config, *read_sweep(self.config), flags["algorithm"], "algorithm" in wanted.axes
+            )
+            wanted = chosen.overridden_by(wanted)
         run_dir = wanted.config.get("run_dir")
         if wanted.config.get("resume") and run_dir is None:
             raise SettingError("--resume needs the sweep's folder. Give it as --run-dir FOLDER.")
-        grid = _checked_grid(wanted, run_dir)
+        grid = _checked_grid(wanted, run_dir, words_of(self.trust))
         subject = Path(wanted.config.get("env") or wanted.config.get("dataset") or "").name
-        name = "-".join(filter(None, ["sweep", grid.shared.get("algorithm"), subject]))
+        name = "-".join(filter(None, ["sweep", short_name(grid.shared.get("algorithm", "")), subject]))
         with run_dir_or_a_new_one(run_dir, name, ALONE) as folder, _held(folder):
             grid.write(folder)
-            return _finish(jobs_of(grid, folder), folder, self.jobs)
+            return _finish(grid, folder, self.jobs)
 
 
-def first_algorithm(vary: Sequence[Sequence[str]], config: Path | None, resumed: Path | None) -> str | None:
+def first_algorithm(
+    vary: Sequence[Sequence[str]], config: Path | None, resumed: Path | None, trusted: Collection[str]
+) -> str | None:
     """For a command that names none. The flags are read as this one's, and then checked against any others."""
     for name, first, *_ in (words for words in vary if len(words) > 1):
         if name == "algorithm":
-            return checked({"algorithm": first}, None)["algorithm"]
-    path = resumed / SWEEP_FILE if resumed and holds_sweep(resumed) else config
-    return first_algorithm_in(path) if path else None
+            return algorithm_name(first)
+    is_saved = resumed and holds_sweep(resumed)
+    if config and ((first := first_algorithm_in(*read_sweep(config))) or not is_saved):
+        with naming(config):
+            return algorithm_in({"algorithm": first})
+    if resumed and is_saved:
+        table, axes = read_sweep(resumed / SWEEP_FILE)
+        return trusted_name(resumed, first_algorithm_in(table, axes), code_named_in(table, axes), trusted)
+    return None
 
 
-def _checked_grid(wanted: Request, folder: Path | None) -> Grid:
+def _checked_grid(wanted: Request, folder: Path | None, trusted: Collection[str]) -> Grid:
     """All that can be refused is refused here, before anything is written."""
     saved = None
     if folder and holds_sweep(folder):
         if not wanted.config.get("resume"):
             raise CheckpointError(f"{folder} holds a sweep. Add --resume to carry on, or choose another folder.")
-        saved = saved_grid(folder, wanted)
+        saved = saved_grid(folder, wanted, trusted)
         grid = extended(saved, wanted, folder)
     else:
         grid = wanted.grid()
@@ -109,10 +130,10 @@ def _held(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _finish(jobs: list[Job], folder: Path, at_once: int | None) -> int:
+def _finish(grid: Grid, folder: Path, at_once: int | None) -> int:
     """Run those that have not finished, and show them all."""
-    finished = {run.path for run in find_runs([folder]) if run.state == "finished"}
-    carry_on = f"hotloop sweep --resume --run-dir {shlex.quote(str(folder))}"
+    jobs, finished = jobs_of(grid, folder), {run.path for run in find_runs([folder]) if run.state == "finished"}
+    carry_on = command_line(["sweep", "--resume", "--run-dir", str(folder)], code_named_in(grid.shared, grid.axes))
     if left := [job for job in jobs if job.folder not in finished]:
         at_once = min(len(left), at_once or runs_at_once(left))
         earlier = f", after {len(jobs) - len(left):,} that have finished" * (len(left) < len(jobs))

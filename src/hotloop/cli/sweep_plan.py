@@ -1,7 +1,6 @@
 """What a sweep is to run: its grid, from the flags, a config file and its own folder, and the runs that are left."""
 
 import gc
-import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hotloop.cli.axes import checked_axes, plain, require_distinct, with_values
-from hotloop.cli.config import Config, checked, merged, naming
-from hotloop.cli.options import READING, VALIDATION, flag
+from hotloop.cli.axes import checked_axes, labelled_items, plain, require_distinct, with_values
+from hotloop.cli.config import ARGUMENTS, Config, algorithm_in, checked, merged, naming
+from hotloop.cli.options import READING, VALIDATION, flag, label_of_setting
 from hotloop.cli.recipe import Datasets, Recipe
-from hotloop.cli.resuming import require_no_code
+from hotloop.cli.trust import code_named_in, require_trusted
 from hotloop.errors import HotloopError, SettingError
-from hotloop.io.toml_files import Table, dotted_items, read_toml
+from hotloop.io.toml_files import Table, read_toml
 from hotloop.reports.grid import (
     SWEEP_FILE,
     Axes,
@@ -54,27 +53,28 @@ class Request(NamedTuple):
         axes = checked_axes(axes, flags["algorithm"])
         if flags["algorithm"] not in axes.get("algorithm", [flags["algorithm"]]):
             raise SettingError(f"The command says {flags['algorithm']}, which --vary algorithm lacks. Leave it out.")
-        for name in axes.keys() & {*flags, *flags["settings"]} - {"algorithm"}:
-            given = "as the environment" if name == "env" else f"as {flag(name)}"
+        for name in axes.keys() & _fixed_by(flags):
+            given = "as the environment" if name == "env" else f"as {flag(name).replace('kwargs.', 'kwargs ')}"
             raise SettingError(f"{name} is given both {given} and after --vary. Leave one out.")
         return cls(_without(axes, flags), axes)
 
     @classmethod
-    def of_file(cls, path: Path, algorithm: str, varies_algorithm: bool = False) -> "Request":
-        """`algorithm` is the command's. The file may name another only if there are several."""
-        table = read_toml(path)
+    def of_file(cls, path: Path, table: Table, axes: Axes, algorithm: str, varies_algorithm: bool = False) -> "Request":
+        """From what `read_sweep` gives. This imports the algorithms that it names.
+
+        `algorithm` is the command's. The file may name another only if there are several.
+        """
         with naming(path):
-            table, axes = split_off_axes(table)
             axes = checked_axes(axes, algorithm)
             if not varies_algorithm and algorithm not in axes.get("algorithm", [algorithm]):
                 raise SettingError(f"This is not for {algorithm}, which the command says. Leave the command's out.")
             if varies_algorithm or "algorithm" in axes:
-                table.pop("algorithm", None)
+                table = {key: value for key, value in table.items() if key != "algorithm"}
             return cls(_without(axes, checked(table, algorithm)), axes)
 
     def overridden_by(self, flags: "Request") -> "Request":
         """A flag fixes what a file varies. The algorithm is no such flag, since every command has one."""
-        fixed = {*flags.config, *flags.config["settings"]} - {"algorithm"}
+        fixed = _fixed_by(flags.config)
         axes = {name: values for name, values in self.axes.items() if name not in fixed} | flags.axes
         return Request(_without(axes, merged(self.config, flags.config)), axes)
 
@@ -95,24 +95,24 @@ class Request(NamedTuple):
         return Grid(self.shared(), self.axes, self.seeds() or [0])
 
 
-def first_algorithm_in(path: Path) -> str:
+def read_sweep(path: Path) -> tuple[Table, Axes]:
+    """As plain data, which is not checked yet. Nothing is imported."""
     table = read_toml(path)
     with naming(path):
-        table, axes = split_off_axes(table)
-        return checked({"algorithm": axes.get("algorithm", [table.get("algorithm")])[0]}, None)["algorithm"]
+        return split_off_axes(table)
 
 
-def saved_grid(folder: Path, wanted: Request) -> Grid:
-    """That of the sweep in `folder`, which may use code only if the user has named it again in `wanted`."""
-    saved = Request.of_file(folder / SWEEP_FILE, first_algorithm_in(folder / SWEEP_FILE))
-    for name, value in saved.config.items():
-        if name not in wanted.config:
-            require_no_code(folder, name, value)
-    for name, values in saved.axes.items():
-        for value in values:
-            if value not in wanted.axes.get(name, []):
-                require_no_code(folder, name, value)
-    return saved.grid()
+def first_algorithm_in(table: Table, axes: Axes) -> Any:
+    return axes.get("algorithm", [table.get("algorithm")])[0]
+
+
+def saved_grid(folder: Path, wanted: Request, trusted: Collection[str]) -> Grid:
+    """That of the sweep in `folder`, which may use code only if that is `trusted`, or named again in `wanted`."""
+    table, axes = read_sweep(path := folder / SWEEP_FILE)
+    require_trusted(folder, code_named_in(table, axes), [*trusted, *code_named_in(*wanted)])
+    with naming(path):
+        algorithm = algorithm_in({"algorithm": first_algorithm_in(table, axes)})
+    return Request.of_file(path, table, axes, algorithm).grid()
 
 
 def extended(grid: Grid, wanted: Request, folder: Path) -> Grid:
@@ -129,8 +129,8 @@ def extended(grid: Grid, wanted: Request, folder: Path) -> Grid:
     shared = wanted.shared()
     if shared.get("algorithm") in grid.axes.get("algorithm", []):  # every command has one
         del shared["algorithm"]
-    before = _by_name(grid.shared)
-    for name, value in _by_name(shared).items():
+    before = dict(labelled_items(grid.shared))
+    for name, value in labelled_items(shared):
         if value == before.get(name):
             continue
         if name in grid.axes:
@@ -162,7 +162,10 @@ def require_runnable(grid: Grid, earlier: Grid | None) -> None:
             recipe = Recipe.of(checked(_config(grid, combination) | {"seed": grid.seeds[0]}, None))
             resolve_device(recipe.options.device)
         if combination_folder(combination) not in built:
-            data = [getattr(recipe.options, name) for name in ("env", "dataset", *READING, *VALIDATION)]
+            data = [
+                getattr(recipe.options, name)
+                for name in ("env", "env_kwargs", "wrappers", "dataset", *READING, *VALIDATION)
+            ]
             by_data.setdefault(repr(data), []).append((combination, recipe))
     if (count := sum(map(len, by_data.values()))) > 1:
         say(f"Checking {count:,} combinations")
@@ -180,10 +183,7 @@ def require_runnable(grid: Grid, earlier: Grid | None) -> None:
 
 
 def _build(recipe: Recipe, datasets: Datasets) -> None:
-    with replace(recipe, options=replace(recipe.options, progress=False)).trainer(datasets) as trainer:
-        if recipe.options.eval_env:  # which is not made until it is needed
-            with warnings.catch_warnings(action="ignore"):  # of an episode that is cut short
-                trainer.evaluate(1, max_steps=1)
+    replace(recipe, options=replace(recipe.options, progress=False)).trainer(datasets).close()
 
 
 @contextmanager
@@ -204,14 +204,19 @@ def _config(grid: Grid, combination: Combination) -> Table:
 
 
 def _without(names: Collection[str], config: Config) -> Config:
-    options, settings = (
-        {key: value for key, value in part.items() if key not in names} for part in (config, config["settings"])
-    )
+    settings = {key: value for key, value in config["settings"].items() if label_of_setting(key) not in names}
+    options = {key: value for key, value in config.items() if key not in names}
+    for table in (table for table in ARGUMENTS if options.get(table)):
+        options[table] = {key: value for key, value in options[table].items() if f"{table}.{key}" not in names}
+        if not options[table]:  # an empty one would mean something else
+            del options[table]
     return options | {"settings": settings}
 
 
-def _by_name(shared: Table) -> Table:
-    return {name.removeprefix("settings."): value for name, value in dotted_items(shared)}
+def _fixed_by(flags: Config) -> set[str]:
+    """Under the names that --vary has for them."""
+    arguments = (f"{table}.{key}" for table in ARGUMENTS for key in flags.get(table) or ())
+    return {*flags, *map(label_of_setting, flags["settings"]), *arguments} - {"algorithm"}
 
 
 def _joined(values: list[Any], more: list[Any]) -> list[Any]:

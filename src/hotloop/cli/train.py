@@ -4,19 +4,21 @@ import gc
 import itertools
 import os
 import re
-import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from hotloop.cli.algorithms import short_name
 from hotloop.cli.config import Config, merged, read_config
-from hotloop.cli.options import Options
+from hotloop.cli.flags import EnvironmentFlags, option_of, words_of
+from hotloop.cli.options import DatasetOptions, RunOptions, flag, label_of_setting
 from hotloop.cli.recipe import Recipe
 from hotloop.cli.resuming import holds_run
 from hotloop.cli.scores import print_scores
-from hotloop.errors import CheckpointError
+from hotloop.cli.trust import Trust, code_named_in, command_line
+from hotloop.errors import CheckpointError, HotloopError, warn
 from hotloop.io.archive import MANIFEST, Archive
 from hotloop.io.run_folder import CHECKPOINT, CONFIG, write_config
 from hotloop.policies import Policy
@@ -32,21 +34,30 @@ CHECKPOINTS_PER_PHASE = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(Options, Generic[Settings]):
+class Train(RunOptions, Generic[Settings]):
     """Train an agent, save it and evaluate it. A signal, such as Ctrl-C, or an error stops early and still saves."""
 
-    settings: Settings
     config: Path | None = None
     """A TOML file of options and [settings], such as a run's own run.toml. Flags override it."""
+    trust: Trust = ()
+    environment: EnvironmentFlags
+    dataset: DatasetOptions
+    settings: Settings
 
     def flags(self, typed: set[str]) -> Config:
         """The algorithm, the environment, and the flags that were `typed`."""
-
-        def given(values: Any, owner: Any) -> Config:
-            return {field.name: getattr(values, field.name) for field in fields(owner) if field.name in typed}
-
-        algorithm = type(self.settings).__name__.lower()
-        flags = {"algorithm": algorithm, **given(self, Options), "settings": given(self.settings, self.settings)}
+        values = {field.name: getattr(self, field.name) for field in fields(RunOptions)}
+        values |= vars(self.environment) | vars(self.dataset)
+        options = {name: option_of(name, value) for name, value in values.items() if name in typed}
+        algorithm, settings = type(self.settings).__name__, dict[str, Any]()
+        for name, value in vars(self.settings).items():
+            if (label := label_of_setting(name)) in typed:
+                settings[name] = value
+            elif name in typed:
+                warn(
+                    f"{flag(name)} is an option of the run. It does not reach {algorithm}, whose own is {flag(label)}."
+                )
+        flags = {"algorithm": algorithm, **options, "settings": settings}
         return flags if self.env is None else flags | {"env": self.env}
 
     def wanted(self, typed: set[str]) -> Config:
@@ -55,31 +66,51 @@ class Train(Options, Generic[Settings]):
         return merged(read_config(self.config, flags["algorithm"]) if self.config else {}, flags)
 
     def run(self, typed: set[str]) -> int:
-        return train(self.wanted(typed))
+        return train(self.wanted(typed), words_of(self.trust))
 
 
-def train(config: Config) -> int:
+def train(config: Config, trusted: Collection[str] = ()) -> int:
     """All that the command does once its arguments are read. Each run of a sweep is one call of this."""
-    recipe = Recipe.in_its_folder(config)
-    ranks, env = join_ranks(resolve_device(recipe.options.device)), recipe.options.env
+    recipe = Recipe.in_its_folder(config, trusted)
+    ranks = join_ranks(resolve_device(recipe.options.device))
     policies, folders = dict[int, Policy](), dict[int, Path]()
-    name = f"{config['algorithm']}-{Path(env or recipe.options.dataset or '').name}"
-    with run_dir_or_a_new_one(recipe.options.run_dir, name, ranks) as folder:
+    name = f"{short_name(recipe.name)}-{Path(recipe.options.env or recipe.options.dataset or '').name}"
+    with run_dir_or_a_new_one(recipe.options.run_dir, name, ranks) as folder, _naming_the_setup(recipe):
         recipe = replace(recipe, options=replace(recipe.options, run_dir=folder))
-        for run in recipe.for_each_seed():
+        for run in recipe.for_each_seed(trusted):
             if policies:
                 gc.collect()  # or the last seed's replay would crowd out this one's
             with run.trainer() as trainer:
                 if recipe.options.seeds and ranks.index == 0:
                     write_config(folder / CONFIG, recipe.config())
-                _learn(trainer, run.options, folder)
+                _learn(trainer, run, folder)
             policies[run.options.seed], folders[run.options.seed] = trainer.policy, run.options.run_dir or folder
             del trainer
     if ranks.index == 0:
-        scores = print_scores(policies, env, recipe.options.episodes) if env and recipe.options.episodes else {}
+        scores = _final_scores(recipe, policies)
         for seed, own_folder in folders.items():
             record_scores(own_folder, scores.get(seed, {}))
     return 0
+
+
+def _final_scores(recipe: Recipe, policies: dict[int, Policy]) -> dict[int, dict[str, float]]:
+    if (env := recipe.evaluation_env()) is None or not recipe.options.episodes:
+        return {}
+    if recipe.is_evaluated_elsewhere:
+        say(f"Evaluating in {env}")
+    task = next(iter(policies.values())).task
+    return print_scores(policies, replace(env, env=task.meaning_of(env.env)), recipe.options.episodes)
+
+
+@contextmanager
+def _naming_the_setup(recipe: Recipe) -> Iterator[None]:
+    """An argument of the wrong kind may only fail at a step, in a traceback that does not show it."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, HotloopError) and (env := recipe.env()) and env.setup:
+            error.add_note(f"The environment was {env}.")
+        raise
 
 
 @contextmanager
@@ -109,7 +140,8 @@ def _new_folder(name: str) -> Path:
     return Path("runs", f"{name}-{number}")
 
 
-def _learn(trainer: Trainer, options: Options, resumable: Path) -> None:
+def _learn(trainer: Trainer, recipe: Recipe, resumable: Path) -> None:
+    options = recipe.options
     assert options.run_dir is not None
     path, speaks = options.run_dir / CHECKPOINT, trainer.ranks.index == 0
     phases = (
@@ -133,7 +165,8 @@ def _learn(trainer: Trainer, options: Options, resumable: Path) -> None:
         if speaks:
             _say_what_is_saved(path)
         if speaks and (path / MANIFEST).exists():
-            say(f"To carry on: hotloop train --resume --run-dir {shlex.quote(str(resumable))}")
+            command = ["train", "--resume", "--run-dir", str(resumable)]
+            say(f"To carry on: {command_line(command, code_named_in(recipe.config()))}")
         raise
     if speaks:
         _say_what_is_saved(path)

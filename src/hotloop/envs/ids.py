@@ -3,11 +3,13 @@
 import importlib
 import re
 from contextlib import suppress
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from hotloop.errors import EnvError
+from hotloop.system.own_code import about_missing_member, import_own, is_code_name
 
 _OGBENCH = re.compile(r"(visual-)?((point|ant|humanoid)maze|antsoccer|cube|scene|puzzle|powderworld|online)-")
 _OLDER_ATARI = re.compile(r"(?P<game>[A-Z]\w+?)(NoFrameskip)?-v[04]")
@@ -19,11 +21,41 @@ class FormerId(str):
     """The id in a file of format 1, which keeps the meaning that it had then."""
 
 
+def imported(env: Any) -> Any:
+    """The class or factory that `module:name` stands for. Any other environment, and any id, is given back."""
+    if not is_code_name(env):
+        return env
+    module, _, name = env.partition(":")
+    found = getattr(import_own(module, EnvError), name, None)
+    return found if callable(found) and not _is_an_id_too(name, module) else env
+
+
+def _is_an_id_too(name: str, module: str) -> bool:
+    """Gymnasium takes `module:Reach` for the latest version of Reach. That counts if it is the module's own Reach."""
+    makers = (spec.entry_point for spec in gym.registry.values() if (spec.namespace, spec.name) == (None, name))
+    homes = (maker if isinstance(maker, str) else getattr(maker, "__module__", "") for maker in makers)
+    return any(re.split("[.:]", home)[0] == module.partition(".")[0] for home in homes)
+
+
+def cannot_make(name: str, error: Exception) -> EnvError:
+    """For an id that Gymnasium has refused."""
+    module, _, plain = name.rpartition(":")
+    if module and isinstance(error, gym.error.UnregisteredEnv):
+        missing = about_missing_member(
+            import_own(module, EnvError), plain, "registered id, class or function", gym.registry
+        )
+        return EnvError(f"Cannot make the environment {name!r}. {missing}")
+    return EnvError(
+        f"Cannot make the environment {name!r}: {error} (gymnasium.pprint_registry() lists the known ids. For one of "
+        "your own, 'module:Id' imports the module that registers it, and 'module:name' is a class or a factory.)"
+    )
+
+
 def registered(name: str) -> str:
     """Import what registers the id, if that is needed. Gives it without its `module:`."""
     module, _, name = name.rpartition(":")
     if module:
-        importlib.import_module(module)
+        import_own(module, EnvError)
     for pattern, package in ((_OGBENCH, "ogbench"), (_OLDER_ATARI, "ale_py")):
         if name not in gym.registry and pattern.match(name):
             with suppress(ImportError):  # the id is then reported as unknown

@@ -1,6 +1,7 @@
 """From whatever a user calls an environment to a `TensorEnv`."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Protocol, TypeAlias
@@ -13,7 +14,7 @@ from hotloop.envs.atari import Atari
 from hotloop.envs.base import TensorEnv, copies_in
 from hotloop.envs.classic import TASKS
 from hotloop.envs.doom import Doom, is_doom
-from hotloop.envs.ids import FormerId, is_atari, make_former_atari, registered
+from hotloop.envs.ids import FormerId, cannot_make, imported, is_atari, make_former_atari, registered
 from hotloop.envs.maniskill import ManiSkillAdapter, is_maniskill
 from hotloop.envs.origin import is_a
 from hotloop.envs.parallel import ParallelEnvs, is_pettingzoo
@@ -34,7 +35,14 @@ class Simulator(Protocol):
     def step(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-Recipe: TypeAlias = str | os.PathLike[str] | Callable[[], gym.Env | Simulator] | type[DeviceTask]
+class Blueprint(ABC):
+    """A recipe that builds its own batch, as an environment with arguments and wrappers does."""
+
+    @abstractmethod
+    def build(self, count: int, device: torch.device) -> TensorEnv: ...
+
+
+Recipe: TypeAlias = str | os.PathLike[str] | Callable[..., gym.Env | Simulator] | type[DeviceTask] | Blueprint
 EnvLike: TypeAlias = Recipe | gym.Env | VectorEnv | TensorEnv | Simulator
 
 MAX_HOST_ENVS = 2**16  # that are built from an id or a factory
@@ -99,6 +107,8 @@ def is_single(env: object) -> bool:
 
 
 def _build(recipe: object, count: int, device: torch.device) -> TensorEnv:
+    if isinstance(recipe := imported(recipe), Blueprint):
+        return recipe.build(count, device)
     if count > MAX_HOST_ENVS and not (is_device_task(recipe) or is_playground(recipe)):
         raise SettingError(
             f"num_envs is {count:,}, and at most {MAX_HOST_ENVS:,} simulators are built on the host. Use fewer, or a "
@@ -109,10 +119,7 @@ def _build(recipe: object, count: int, device: torch.device) -> TensorEnv:
         try:
             return _build_by_name(name, count, device)
         except (gym.error.Error, ImportError) as error:
-            raise EnvError(
-                f"Cannot make the environment {name!r}: {error} "
-                "(gymnasium.pprint_registry() lists the known ids; 'module:Id' imports a module first.)"
-            ) from error
+            raise cannot_make(name, error) from error
     if isinstance(recipe, type) and issubclass(recipe, DeviceTask):
         return recipe(count, device=device)
     if is_playground(recipe):

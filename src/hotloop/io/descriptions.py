@@ -1,7 +1,8 @@
 """Algorithms, tasks and environment states as JSON values and tensors, so that nothing needs pickle."""
 
 import dataclasses
-from numbers import Real
+import os
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -13,12 +14,17 @@ from torch import Tensor
 from hotloop.agents import BUILT_IN
 from hotloop.contract import Algorithm, Spec, declared
 from hotloop.envs.ids import FormerId
-from hotloop.errors import CheckpointError, SettingError
+from hotloop.envs.make import can_rebuild
+from hotloop.envs.setups import EnvKwargs, Setup, Wrappers
+from hotloop.envs.variants import Variant, with_setup
+from hotloop.errors import CheckpointError, SettingError, warn
+from hotloop.io.own_settings import as_plain, default_of, fields_of, is_plain, values_of
 from hotloop.settings import Checked, alternatives, declarations, fill_defaults
 from hotloop.spaces import ActionCodec, ImageLayout, ObservationCodec
 from hotloop.spaces.images import InputRules, ToImage, ToValues, box_conversion
 from hotloop.spaces.matching import bounds_within, matched_leaves, mismatch, require_distinct_names, same_bounds
 from hotloop.spaces.structure import space_from_json, space_to_json, space_tree
+from hotloop.system.own_code import code_name_of
 from hotloop.trees import tree_leaves
 
 
@@ -34,6 +40,7 @@ class Task(NamedTuple):
     input_rules: InputRules = "own-encoder"
     has_env: bool = True  # False for a run on a dataset alone
     infers_bounds: bool = False  # whether the action bounds are only the range of a dataset's actions
+    setup: Setup = Setup()  # the environment's arguments and wrappers
 
     def codecs(self, device: torch.device) -> tuple[ObservationCodec, ActionCodec]:
         require_distinct_names(self.observation_space, "observation_space")
@@ -46,12 +53,18 @@ class Task(NamedTuple):
         return Spec(observations.space, actions.space, self.masked, self.has_rewards)
 
     def to_json(self) -> dict[str, Any]:
-        return {k: space_to_json(v) if isinstance(v, gym.Space) else v for k, v in self._asdict().items()}
+        saved = {k: space_to_json(v) if isinstance(v, gym.Space) else v for k, v in self._asdict().items()}
+        del saved["setup"]
+        setup = {"env_kwargs": self.setup.recorded_kwargs(), "wrappers": self.setup.recorded_wrappers()}
+        # A version that knows of no setup refuses these two keys, and still opens a file without them.
+        return saved | setup if self.setup else saved
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Task":
         spaces: dict[str, Any] = {name: space_from_json(saved[name]) for name in ("observation_space", "action_space")}
-        task = cls(**saved | spaces)
+        values = saved | spaces
+        setup = Setup.found(values.pop("env_kwargs", {}), values.pop("wrappers", []))
+        task = cls(**values, setup=setup)
         if not isinstance(task.env_id, str | None) or {type(task.masked), type(task.has_rewards)} != {bool}:
             raise TypeError("the task has a value of the wrong type")
         return task
@@ -66,7 +79,27 @@ class Task(NamedTuple):
             raise CheckpointError(f"The environment was {origin}, so loading does not rebuild it. Pass it again {how}")
         return self.env_id
 
-    def recipe(self, env: Any) -> Any:
+    def recipe(self, env: Any, env_kwargs: EnvKwargs | None = None, wrappers: Wrappers | None = None) -> Any:
+        """`env` as a policy of this task is to play it: with the task's arguments and wrappers, or those given."""
+        if isinstance(env, Variant):  # which has its own
+            return env
+        return with_setup(self.meaning_of(env), self.setup_for(env, env_kwargs, wrappers))
+
+    def setup_for(self, env: Any, kwargs: EnvKwargs | None, wrappers: Wrappers | None, prefix: str = "") -> Setup:
+        """An environment that is built already is taken as it is, with a warning if it may lack something."""
+        is_same = os.fspath(env) == self.env_id if isinstance(env, str | os.PathLike) else self.env_id is None
+        setup = self.setup.changed(kwargs, wrappers, is_same, prefix)
+        if can_rebuild(env):
+            return setup
+        if inherited := Setup(setup.kwargs if kwargs is None else {}, setup.wrappers if wrappers is None else ()):
+            warn(
+                f"The policy was trained with {inherited}, which cannot be added to a {type(env).__name__} that is "
+                f"built already. Pass an id or a factory, or {prefix}env_kwargs={{}} and {prefix}wrappers=() to say "
+                "that it is as you want it."
+            )
+        return Setup.of(kwargs, wrappers, prefix)
+
+    def meaning_of(self, env: Any) -> Any:
         """`env`, but if that is the id which a task of format 1 had, with the meaning that it had then."""
         return FormerId(env) if self.input_rules == "format-1" and isinstance(env, str) and env == self.env_id else env
 
@@ -122,20 +155,46 @@ def names_code(env_id: str) -> bool:
     return ":" in env_id or env_id.lower().endswith(".cfg")
 
 
-def algorithm_to_json(algorithm: Algorithm, spec: Spec) -> dict[str, Any]:
-    """`objects` names the settings that hold code, which are left out."""
-    settings = declared(algorithm, "resolved")(spec)
-    values = _fields_of(settings) if dataclasses.is_dataclass(settings) else {}
-    values = {name: _fields_of(value) if isinstance(value, Checked) else value for name, value in values.items()}
-    plain = {
-        name: value for name, value in values.items() if _is_plain(value) or _is_plain_table(settings, name, value)
-    }
-    return {
+def algorithm_to_json(algorithm: Algorithm, spec: Spec, source: str | None = None) -> dict[str, Any]:
+    """`objects` names the settings that hold code, which are left out, unless that code comes with the class.
+
+    `source` is the `module:Class` of a user's own algorithm, if it is known to have been given only plain settings.
+    """
+    settings, is_built_in = declared(algorithm, "resolved")(spec), type(algorithm) in BUILT_IN.values()
+    plain = {name: value for name, value in values_of(settings).items() if is_plain(value) or _is_plain_table(value)}
+    if is_built_in:
+        objects = [name for name in fields_of(settings) if name not in plain]
+    else:
+        objects = [] if source else own_objects(algorithm)
+    entry = {
         "name": type(algorithm).__name__,
-        "built_in": type(algorithm) in BUILT_IN.values(),
-        "settings": plain,
-        "objects": [name for name in values if name not in plain],
+        "built_in": is_built_in,
+        "settings": {name: values_of(x) if isinstance(x, Checked) else as_plain(x) for name, x in plain.items()},
+        "objects": objects,
     }
+    return entry if is_built_in else entry | {"source": source or code_name_of(type(algorithm))}
+
+
+def own_objects(algorithm: Any) -> list[str]:
+    """The settings that hold code other than their defaults."""
+
+    def is_default(value: Any, field: dataclasses.Field[Any]) -> bool:
+        # A factory is called only for plain containers, since one that builds a network would draw random numbers.
+        is_comparable = isinstance(value, dict | list | set) or dataclasses.is_dataclass(value)
+        with suppress(ValueError, RuntimeError):  # of arrays, which == does not settle
+            return value is field.default or (is_comparable and value == default_of(field))
+        return False
+
+    values = {name: x for name, x in values_of(algorithm).items() if not (is_plain(x) or _is_plain_table(x))}
+    return [name for name, value in values.items() if not is_default(value, fields_of(algorithm)[name])]
+
+
+def recorded_name(saved: dict[str, Any]) -> str:
+    """What run.toml calls a manifest's algorithm. A user's own is never taken for the built-in one of its name."""
+    if source := saved.get("source"):
+        return str(source)
+    is_a_namesake = not saved["built_in"] and saved["name"].upper() in BUILT_IN
+    return "own-" * is_a_namesake + saved["name"].lower()
 
 
 def algorithm_from_json(saved: dict[str, Any], for_policy: bool = False) -> Algorithm:
@@ -167,12 +226,8 @@ def setting_from_json(value: Any, hint: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _fields_of(settings: Any) -> dict[str, Any]:
-    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-
-
-def _is_plain_table(settings: Any, name: str, value: Any) -> bool:
-    return isinstance(getattr(settings, name), Checked) and all(map(_is_plain, value.values()))
+def _is_plain_table(value: Any) -> bool:
+    return isinstance(value, Checked) and all(map(is_plain, values_of(value).values()))
 
 
 def pack(state: Any, tensors: dict[str, Tensor]) -> Any:
@@ -224,9 +279,3 @@ def unpack(packed: Any, tensors: dict[str, Tensor]) -> Any:
         case [kind, values]:
             return (list if kind == "list" else tuple)(unpack(value, tensors) for value in values)
     return packed
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, str | Real | np.bool_)

@@ -11,8 +11,9 @@ from hotloop.envs import DeviceTask, EnvLike, Outcome, TensorEnv
 from hotloop.envs.base import check_start, copies_in
 from hotloop.envs.border import Border
 from hotloop.envs.host import HostEnv
-from hotloop.envs.make import is_device_task
+from hotloop.envs.setups import EnvKwargs, Wrappers
 from hotloop.envs.sharing import borrowed
+from hotloop.envs.variants import is_on_the_device
 from hotloop.errors import CaptureError, warn
 from hotloop.policies.policy import Policy
 from hotloop.settings import require_count
@@ -56,17 +57,27 @@ class Evaluation:
 
 @torch.inference_mode(False)  # an environment that is built here changes its tensors in place
 def evaluate(
-    policy: Policy, env: EnvLike, episodes: int = 10, *, seed: int = 0, max_steps: int = MAX_EPISODE_STEPS
+    policy: Policy,
+    env: EnvLike,
+    episodes: int = 10,
+    *,
+    seed: int = 0,
+    max_steps: int = MAX_EPISODE_STEPS,
+    env_kwargs: EnvKwargs | None = None,
+    wrappers: Wrappers | None = None,
 ) -> Evaluation:
     """Play `episodes` episodes, episode i from `seed + i`. The policy's own memory and generator are untouched.
 
     An episode that outlasts `max_steps` is cut there, with a warning. An environment object stays open.
+
+    An id or a factory gets the arguments and the wrappers that the policy was trained with. `env_kwargs` changes some
+    of those arguments, or with `{}` drops them all, and `wrappers` takes the place of those wrappers.
     """
     require_count(1, episodes=episodes, max_steps=max_steps)
     require_count(0, seed=seed)
-    policy = policy.with_options()
-    count = min(episodes, _AT_ONCE) if is_device_task(env) else None
-    with borrowed(policy.task.recipe(env), count, policy.device) as batch:
+    policy, env = policy.with_options(), policy.task.recipe(env, env_kwargs, wrappers)
+    count = min(episodes, _AT_ONCE) if is_on_the_device(env) else None
+    with borrowed(env, count, policy.device) as batch:
         policy.task.require_same_spaces(batch.observation_space, batch.action_space)
         border = Border(batch.observation_space, batch.num_envs, policy.device)
         try:
@@ -87,6 +98,12 @@ def evaluate(
             "Give the environment a time limit, or change max_steps."
         )
     return Evaluation(returns, lengths, *(successes if batch.reports_success else (None, None)))
+
+
+def require_playable(policy: Policy, env: EnvLike) -> None:
+    """Make `env` once, so that a fault shows before a run and not at its first evaluation."""
+    with borrowed(env, None, policy.device) as batch:
+        policy.task.require_same_spaces(batch.observation_space, batch.action_space)
 
 
 def _of_teams(

@@ -40,6 +40,8 @@ class Policy:
     It is greedy by default, and remembers its episode: call `reset()` when a new one begins.
     """
 
+    algorithm_source: str | None = None  # the `module:Class` that the command line has built a user's algorithm from
+
     def __init__(
         self, controller: Controller, algorithm: Algorithm, task: Task, device: torch.device, capture: Capture = True
     ) -> None:
@@ -233,8 +235,8 @@ class Policy:
             export_onnx(self.controller, self.task, self.deterministic, user_path(path))
 
     def to_json(self) -> dict[str, Any]:
-        algorithm, captured = algorithm_to_json(self.algorithm, self.task.spec()), self.graphs.graph_type is not None
-        options = options_to_json(self._options())
+        algorithm = algorithm_to_json(self.algorithm, self.task.spec(), self.algorithm_source)
+        options, captured = options_to_json(self._options()), self.graphs.graph_type is not None
         return {"algorithm": algorithm, "task": self.task.to_json(), "capture": captured, "policy_options": options}
 
     def _way_of_acting(self) -> Hashable:

@@ -15,7 +15,9 @@ from hotloop.data.request import Contents
 from hotloop.data.slots import Episode, slots_from_episodes
 from hotloop.data.target import Target
 from hotloop.envs import EnvLike, TensorEnv
+from hotloop.envs.setups import EnvKwargs, Setup, Wrappers
 from hotloop.envs.sharing import borrowed
+from hotloop.envs.variants import with_setup
 from hotloop.errors import EnvError, SettingError, warn
 from hotloop.policies.evaluation import MAX_EPISODE_STEPS
 from hotloop.policies.policy import Policy
@@ -33,10 +35,13 @@ def record(
     *,
     seed: int = 0,
     max_steps: int = MAX_EPISODE_STEPS,
+    env_kwargs: EnvKwargs | None = None,
+    wrappers: Wrappers | None = None,
 ) -> OfflineDataset:
     """Play `episodes` episodes as `evaluate` does, episode i from `seed + i`, and keep every step.
 
     `policy` is a `Policy`, or any function from one observation to one action. Actions are clipped to their bounds.
+    `env_kwargs` and `wrappers` are as for `evaluate`.
     """
     require_count(1, episodes=episodes, max_steps=max_steps)
     require_count(0, seed=seed)
@@ -44,7 +49,9 @@ def record(
         raise SettingError(f"policy must be a Policy or a function of the observation, not a {type(policy).__name__}.")
     own_device = env.device if isinstance(env, TensorEnv) else "cpu"
     if isinstance(policy, Policy):
-        env, own_device = policy.task.recipe(env), policy.device
+        env, own_device = policy.task.recipe(env, env_kwargs, wrappers), policy.device
+    else:
+        env = with_setup(env, Setup.of(env_kwargs, wrappers))
     with borrowed(env, None, own_device) as batch:
         if isinstance(policy, Policy):
             policy.task.require_same_spaces(batch.observation_space, batch.action_space)

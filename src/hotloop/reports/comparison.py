@@ -68,7 +68,7 @@ def _env(run: Run) -> str:
 
 
 def _is_of_env(key: str) -> bool:
-    return key.partition(".")[0] in ("env", "env_kwargs") or key == "origin.env"
+    return key.partition(".")[0] in ("env", "env_kwargs") or key in ("origin.env", "origin.env_kwargs")
 
 
 def _is_of_dataset(key: str) -> bool:

@@ -79,7 +79,7 @@ def split_off_axes(table: Table) -> tuple[Table, Axes]:
         raise SettingError(f"This has format {version!r:.20}, and this hotloop reads format {FORMAT}. Upgrade hotloop.")
     if not isinstance(vary, dict):
         raise SettingError("vary must be a table. Begin it with the line [vary].")
-    axes = {name.removeprefix("settings."): values for name, values in dotted_items(vary)}
+    axes = dict(dotted_items(vary))
     for name, values in axes.items():
         if not isinstance(values, list) or not values:
             raise SettingError(

@@ -13,7 +13,8 @@ from hotloop.reports.text import printable
 _MARKDOWN_SYNTAX = re.compile(
     r"""[\\`*\[\]<>|&~$@#{}^]     # always
     | (?<![^\W_])_ | _(?![^\W_])  # an underscore, unless it is inside a word
-    | :(?=\S) | (?<=www)\.        # what GitHub would make an emoji or a link of
+    | :(?=[^\sa-z]|[\w+-]+:)      # what GitHub would make an emoji or a link of, which module:Name is not
+    | (?<=www)\.
     """,
     re.VERBOSE | re.IGNORECASE,
 )

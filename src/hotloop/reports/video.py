@@ -1,7 +1,9 @@
 """Filming a policy."""
 
+import inspect
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,9 @@ import numpy as np
 from torch import Tensor
 
 from hotloop.envs import Outcome, TensorEnv, make_env
+from hotloop.envs.classic import TASKS
 from hotloop.envs.make import is_game
+from hotloop.envs.variants import Variant
 from hotloop.errors import CheckpointError, EnvError, SettingError
 from hotloop.policies.evaluation import evaluate
 from hotloop.policies.policy import Policy
@@ -20,7 +24,7 @@ from hotloop.trees import Tree
 GAME_RATE = 15  # frames a second, for games that skip frames
 
 
-def record_video(policy: Policy, env_id: str, path: Path, episodes: int = 1, seed: int = 0) -> int:
+def record_video(policy: Policy, variant: Variant, path: Path, episodes: int = 1, seed: int = 0) -> int:
     """Write one frame for each step, and give their number.
 
     Doom and Atari are shown as the policy sees them. A task on the device is played in Gymnasium's own version.
@@ -28,7 +32,7 @@ def record_video(policy: Policy, env_id: str, path: Path, episodes: int = 1, see
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise SettingError(f"Cannot tell how to write {path}. End its name with .mp4 or .gif.")
     imageio = import_extra("imageio.v2", "viz", "Writing a video")
-    env, draw, rate = _camera(policy.task.recipe(env_id), policy)
+    env, draw, rate = _camera(variant, policy)
     if path.suffix.lower() == ".gif":
         encoding: dict[str, Any] = {"duration": 1000 / rate, "loop": 0}
     else:
@@ -41,24 +45,42 @@ def record_video(policy: Policy, env_id: str, path: Path, episodes: int = 1, see
             path.touch()  # the encoder would fail later, and less clearly
             with imageio.get_writer(path.absolute(), **encoding) as writer:
                 _film(env, lambda obs: writer.append_data(draw(obs)))
-                return int(evaluate(policy, env, episodes, seed=seed).lengths.sum())
+                return int(evaluate(policy, env, episodes, seed=seed, env_kwargs={}, wrappers=()).lengths.sum())
         except OSError as error:
             raise CheckpointError(f"Cannot write {path}: {error.strerror or error}. Choose another file.") from None
 
 
-def _camera(env_id: str, policy: Policy) -> tuple[TensorEnv, Callable[[Tree], np.ndarray], float]:
-    if is_game(env_id):
-        return make_env(env_id, device=policy.device), _as_seen, GAME_RATE
-    try:
-        single: Any = gym.make(env_id.removeprefix("hotloop/"), render_mode="rgb_array")
-        single.reset(seed=0)
-        if not isinstance(single.render(), np.ndarray):
-            raise TypeError("render() gives no picture")
-    except (gym.error.Error, ImportError, TypeError, NotImplementedError) as error:
-        raise EnvError(
-            f"Cannot film {env_id!r}: {error}. It needs render_mode='rgb_array', and the viz extra."
-        ) from error
-    return make_env(single, device=policy.device), lambda _: single.render(), single.metadata.get("render_fps", 30)
+def _camera(variant: Variant, policy: Policy) -> tuple[TensorEnv, Callable[[Tree], np.ndarray], float]:
+    if isinstance(source := variant.source, str) and is_game(source):
+        return make_env(variant, device=policy.device), _as_seen, GAME_RATE
+    if isinstance(source, str) and source in TASKS:
+        variant = replace(variant, env=source.removeprefix("hotloop/"))
+    if variant.is_batched:
+        raise EnvError(f"Cannot film {variant.name}, which draws nothing. Give --env a Gymnasium version of it.")
+    remedy = "It needs render_mode='rgb_array', and the viz extra."
+    with ExitStack() as on_failure:
+        try:
+            # A factory without that argument may have set the mode itself.
+            single = variant.single(**{"render_mode": "rgb_array"} if _takes_render_mode(source) else {})
+            on_failure.callback(single.close)
+            single.reset(seed=0)
+            if not isinstance(single.render(), np.ndarray):
+                raise TypeError("render() gives no picture")
+        except (EnvError, gym.error.Error, ImportError, TypeError, NotImplementedError) as error:
+            raise EnvError(
+                f"Cannot film {variant.name!r}. {remedy} The cause: {str(error) or 'it has no render().'}"
+            ) from error
+        env = make_env(single, device=policy.device)
+        on_failure.pop_all()
+    return env, lambda _: single.render(), single.metadata.get("render_fps", 30)
+
+
+def _takes_render_mode(source: Any) -> bool:
+    if isinstance(source, str):
+        return True
+    return any(
+        x.name == "render_mode" or x.kind is x.VAR_KEYWORD for x in inspect.signature(source).parameters.values()
+    )
 
 
 def _as_seen(obs: Tensor) -> np.ndarray:

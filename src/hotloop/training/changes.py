@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from hotloop.contract import Spec, declared
 from hotloop.errors import SettingError
 from hotloop.io.descriptions import algorithm_to_json, setting_from_json
-from hotloop.settings import declarations, unknown_name
+from hotloop.io.own_settings import as_declared, setting_types
+from hotloop.settings import unknown_name
 from hotloop.system.seeds import seeded
 
 
@@ -59,8 +60,9 @@ def reshaping(changes: list[Change], algorithm: Any, spec: Spec) -> list[Change]
 
 
 def undone(changes: list[Change], algorithm: Any) -> Any:
-    hints = declarations(type(algorithm))
-    return with_changes(algorithm, {x.name: setting_from_json(x.before, hints.get(x.name)) for x in changes})
+    kind: Any = type(algorithm)
+    values = {x.name: setting_from_json(x.before, setting_types(kind)[x.name]) for x in changes}
+    return with_changes(algorithm, {name: as_declared(kind, name, value) for name, value in values.items()})
 
 
 def _shapes(algorithm: Any, spec: Spec) -> dict[str, Any]:

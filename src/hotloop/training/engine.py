@@ -16,7 +16,9 @@ from hotloop.envs.base import check_start, copies_in
 from hotloop.envs.goals import goal_task_of
 from hotloop.envs.host import HostEnv
 from hotloop.envs.make import can_rebuild
+from hotloop.envs.setups import Setup
 from hotloop.envs.sharing import Hold
+from hotloop.envs.variants import with_setup
 from hotloop.envs.wrappers import RunningStatistics
 from hotloop.errors import HotloopError, SpaceError, warn
 from hotloop.graphs.faults import check_faults
@@ -47,6 +49,7 @@ class Engine:
     def __init__(
         self,
         env: EnvLike | None,
+        setup: Setup,
         num_envs: int | None,
         dataset: OfflineDataset | SavedShard | None,
         algorithm: Algorithm,
@@ -65,7 +68,7 @@ class Engine:
         self.stored_steps = self.clock_lag = 0  # the agent's clock is that many steps behind the run's
         if num_envs is None and env is not None and can_rebuild(env):
             num_envs = declared(algorithm, "default_num_envs")
-        recipe = saved_task.recipe(env) if saved_task else env
+        recipe = with_setup(saved_task.meaning_of(env) if saved_task else env, setup)
         self.env: TensorEnv | None = None if recipe is None else make_env(recipe, num_envs, device)
         self.hold, self.statistics = (
             None if self.env is None else Hold(self.env, None if env is None or can_rebuild(env) else env),
@@ -96,6 +99,7 @@ class Engine:
                 input_rules=rules,
                 has_env=env is not None,
                 infers_bounds=env is None and isinstance(dataset, OfflineDataset) and dataset.infers_bounds,
+                setup=setup,
             )
             if saved_task is not None:
                 self.task = self.task.like(saved_task)

@@ -13,11 +13,15 @@ import numpy as np
 
 from hotloop.data import OfflineDataset
 from hotloop.envs import TensorEnv
+from hotloop.envs.literals import PYTHON_OBJECT
 from hotloop.envs.make import can_rebuild
 from hotloop.envs.origin import layers
 from hotloop.envs.parallel import ParallelEnvs
+from hotloop.envs.setups import Setup, are_alike
 from hotloop.envs.singles import SingleEnvs
 from hotloop.envs.vector import VectorAdapter
+from hotloop.io.descriptions import Task
+from hotloop.system.own_code import is_code_name
 
 # Words in the name of an argument that may differ between two starts of one run.
 _BESIDE_THE_TASK = {
@@ -28,15 +32,36 @@ _MOST_VALUES = 64  # in an argument that counts
 _WATCHERS = "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo", "Monitor"
 
 
-def describe_origin(env: Any, env_description: str | None, dataset: object) -> dict[str, str]:
+def describe_origin(env: Any, setup: Setup, env_description: str | None, dataset: object) -> dict[str, str]:
     """In words, what run.toml cannot name in a form that would build it again."""
     origin = {}
     if env is not None and not isinstance(env, str | os.PathLike):
         factory = describe_factory(env) if can_rebuild(env) else None
         origin["env"] = " from ".join(filter(None, [env_description, factory]))
+    if objects := [name for name, value in setup.recorded_kwargs().items() if value == PYTHON_OBJECT]:
+        described = {name: _plainly(setup.kwargs[name]) or describe_factory(setup.kwargs[name]) for name in objects}
+        origin["env_kwargs"] = ", ".join(f"{name}={text}" for name, text in described.items())
+    texts = zip(setup.wrappers, setup.recorded_wrappers(), strict=True)
+    if functions := [wrapper for wrapper, text in texts if text == PYTHON_OBJECT]:
+        origin["wrappers"] = " in ".join(map(describe_factory, functions))
     if isinstance(dataset, OfflineDataset):
         origin["dataset"] = f"{PurePath(dataset.name).name}, with {len(dataset):,} transitions"
     return origin
+
+
+def are_other_tasks(tasks: tuple[Task, Task], descriptions: tuple[str | None, str | None]) -> bool:
+    """The records decide, as far as they go. Where they have a Python object, the `describe_env` of each does."""
+    records = [[_kwargs_of_the_task(task.setup), task.setup.recorded_wrappers()] for task in tasks]
+    # An id is the same whichever module registers it, but two modules' factories may share a name.
+    ids = [name if is_code_name(name) else name.rpartition(":")[2] for task in tasks if (name := task.env_id)]
+    if not are_alike(*records) or len(set(ids)) > 1:
+        return True
+    is_all_recorded = len(ids) == 2 and not tasks[0].setup.has_objects
+    return not is_all_recorded and None not in descriptions and descriptions[0] != descriptions[1]
+
+
+def _kwargs_of_the_task(setup: Setup) -> dict[str, Any]:
+    return {name: value for name, value in setup.recorded_kwargs().items() if not _is_beside_the_task(name)}
 
 
 def describe_env(env: TensorEnv) -> str | None:

@@ -28,7 +28,10 @@ from hotloop.trees import Tree
 
 MAX_BACKLOG = 500
 _OLDEST_WEIGHTS = 0.05  # seconds for which a background that is catching up may leave `act` without new ones
-_NEEDS_AN_ENVIRONMENT = ("num_envs", "eval_every", "eval_episodes", "eval_env")
+_NEEDS_AN_ENVIRONMENT = (
+    *("env_kwargs", "wrappers", "num_envs"),
+    *("eval_every", "eval_episodes", "eval_env", "eval_env_kwargs", "eval_wrappers"),
+)
 
 
 class Learner:
@@ -101,9 +104,8 @@ class Learner:
         _require_options(background, max_backlog, options)
         task, masked = saved.task, options.pop("masked", saved.task.masked)
         env = YourLoop(task.observation_space, saved.env_action_space, masked, resolve_device(saved.device))
-        trainer = FedTrainer.load(
-            path, env, algorithm=algorithm, changes=changes, eval_every=None, eval_env=None, **options
-        )
+        options |= {"env_kwargs": {}, "wrappers": (), "eval_every": None, "eval_env": None}
+        trainer = FedTrainer.load(path, env, algorithm=algorithm, changes=changes, **options)
         learner = cls.__new__(cls)
         learner._set_up(trainer, background, max_backlog)
         return learner

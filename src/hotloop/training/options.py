@@ -2,18 +2,24 @@
 
 import os
 from enum import Enum, auto
+from typing import Any
+
+from hotloop.envs.literals import PYTHON_OBJECT as PYTHON_OBJECT
+from hotloop.envs.setups import EnvKwargs, Setup, Wrappers
 
 
 class OnLoading(Enum):
     RESTORED = auto()  # from the manifest, unless a new value is given, which then takes effect
     FOUND_AGAIN = auto()  # likewise, but from the checkpoint's tensors or from where it lies
-    ASKED_FOR = auto()  # an id is restored; a Python object must be given again before it is needed
+    ASKED_FOR = auto()  # an id or a plain value is restored; code must be given again before it is needed
     LEFT_OUT = auto()  # a function of the program that ran, on which the run's results do not depend
     MISSED = auto()  # one on which they may depend, so loading warns unless it is given again
     REFUSED = auto()  # it says how a run begins
 
 
 ON_LOADING = {
+    "env_kwargs": OnLoading.ASKED_FOR,
+    "wrappers": OnLoading.ASKED_FOR,
     "num_envs": OnLoading.RESTORED,
     "total_steps": OnLoading.RESTORED,
     "dataset": OnLoading.FOUND_AGAIN,
@@ -31,6 +37,8 @@ ON_LOADING = {
     "eval_every": OnLoading.RESTORED,
     "eval_episodes": OnLoading.RESTORED,
     "eval_env": OnLoading.ASKED_FOR,
+    "eval_env_kwargs": OnLoading.ASKED_FOR,
+    "eval_wrappers": OnLoading.ASKED_FOR,
     "tensorboard": OnLoading.RESTORED,
     "capture": OnLoading.RESTORED,
     "compile": OnLoading.RESTORED,
@@ -39,10 +47,10 @@ ON_LOADING = {
     "progress": OnLoading.RESTORED,
     "image_layout": OnLoading.RESTORED,
 }
-LATER_OPTIONS = {"log_info": ()}  # which an earlier checkpoint lacks, with the values that its run had
+# An earlier checkpoint lacks these. They have the values that its run had.
+LATER_OPTIONS = {"log_info": (), "eval_env_kwargs": None, "eval_wrappers": None}
 # These say where a run takes place and how it is watched. Ranks may differ in them, and run.toml leaves them out.
 LOCAL_OPTIONS = ("device", "tensorboard", "progress")
-PYTHON_OBJECT = "a Python object"  # stands in a manifest for what it cannot hold
 
 
 def options_that_are(*kinds: OnLoading) -> list[str]:
@@ -51,3 +59,12 @@ def options_that_are(*kinds: OnLoading) -> list[str]:
 
 def recorded_env(env: object) -> str | None:
     return os.fspath(env) if isinstance(env, str | os.PathLike) else None if env is None else PYTHON_OBJECT
+
+
+def recorded_eval_setup(kwargs: EnvKwargs | None, wrappers: Wrappers | None) -> dict[str, Any]:
+    """None means the same as in training."""
+    setup = Setup.of(kwargs, wrappers, "eval_")
+    return {
+        "eval_env_kwargs": None if kwargs is None else setup.recorded_kwargs(),
+        "eval_wrappers": None if wrappers is None else setup.recorded_wrappers(),
+    }

@@ -8,6 +8,7 @@ import gymnasium as gym
 from hotloop.contract import declared
 from hotloop.envs import EnvLike
 from hotloop.envs.make import can_rebuild
+from hotloop.envs.setups import Setup, are_alike
 from hotloop.errors import ChangeError, CheckpointError, DeviceError, RankError, SettingError, warn
 from hotloop.io.archive import Archive, PathLike
 from hotloop.io.descriptions import Task, algorithm_from_json, as_saved, names_code
@@ -18,8 +19,16 @@ from hotloop.system.devices import resolve_device
 from hotloop.system.ranks import Ranks
 from hotloop.training.changes import Change, changes_since, reshaping, with_changes
 from hotloop.training.engine import Engine
+from hotloop.training.env_identity import are_other_tasks
 from hotloop.training.named_dataset import dataset_named_in, named_dataset_of
-from hotloop.training.options import LATER_OPTIONS, PYTHON_OBJECT, OnLoading, options_that_are, recorded_env
+from hotloop.training.options import (
+    LATER_OPTIONS,
+    PYTHON_OBJECT,
+    OnLoading,
+    options_that_are,
+    recorded_env,
+    recorded_eval_setup,
+)
 from hotloop.training.phase import Phase
 from hotloop.training.shards import SavedShard
 
@@ -89,9 +98,13 @@ class SavedRun:
                 options["dataset"] = SavedShard(*self.task[:2], self.task.has_rewards, *self.archive.counts(sizes))
             if not self.lacks_eval_env:
                 options["eval_env"] = self.state["options"]["eval_env"]
+            eval_setup = self._eval_setup()
         if "dataset" in options and self.given.get("dataset", True) is None:
             raise SettingError("The run cannot go on without its dataset. Leave dataset out, or use start_from=.")
-        options |= self.given
+        options |= {**self.given, **eval_setup}
+        if env is not None:
+            setup = self.task.setup_for(env, self.given.get("env_kwargs"), self.given.get("wrappers"))
+            options |= {"env_kwargs": setup.kwargs, "wrappers": setup.wrappers}
         for name in set(options_that_are(OnLoading.MISSED)) - self.given.keys():
             if self.state.get(name) == PYTHON_OBJECT:
                 warn(f"The run had an {name}, which a checkpoint cannot hold. Pass it again, or pass {name}=None.")
@@ -103,6 +116,18 @@ class SavedRun:
         if options["run_dir"] is None:
             options["checkpoint_every"] = self.given.get("checkpoint_every")
         return options
+
+    def _eval_setup(self) -> dict[str, Any]:
+        """The saved one, changed by what is given. `eval_env=None` asks for the training task, and so drops it."""
+        saved = {name: self.state["options"][name] for name in ("eval_env_kwargs", "eval_wrappers")}
+        if self.given.get("eval_env", True) is None:
+            saved = dict.fromkeys(saved)
+        is_same_env = recorded_env(self.given.get("eval_env")) in (None, self.state["options"]["eval_env"])
+        setup = Setup.found(saved["eval_env_kwargs"] or {}, saved["eval_wrappers"] or []).changed(
+            self.given.get("eval_env_kwargs"), self.given.get("eval_wrappers"), is_same_env, "eval_"
+        )
+        parts = {"eval_env_kwargs": setup.kwargs, "eval_wrappers": setup.wrappers}
+        return {name: None if self.given.get(name, saved[name]) is None else part for name, part in parts.items()}
 
     def restore_phases(self, offline: Phase, online: Phase) -> None:
         """A length that is given ends an open-ended run's stretching of its schedules."""
@@ -140,15 +165,13 @@ class SavedRun:
         """Whether its best score so far says nothing of the scores to come."""
         before = self.state["options"]["eval_env"]
         has_other_env = "eval_env" in self.given and recorded_env(self.given["eval_env"]) != before
-        return has_other_env or self.changes_option("eval_episodes")
+        now = recorded_eval_setup(*self._eval_setup().values())
+        has_other_setup = not are_alike(now, {name: self.state["options"][name] for name in now})
+        return has_other_env or has_other_setup or self.changes_option("eval_episodes")
 
     def is_of_another_task(self, engine: Engine) -> bool:
-        if not self.had_env:
-            return False
-        if self.task.env_id and engine.task.env_id:
-            return self.task.env_id.rpartition(":")[2] != engine.task.env_id.rpartition(":")[2]
-        before = self.state["env_description"]
-        return None not in (before, engine.env_description) and before != engine.env_description
+        descriptions = self.state["env_description"], engine.env_description
+        return self.had_env and are_other_tasks((self.task, engine.task), descriptions)
 
 
 def _if_present(device: str) -> str:

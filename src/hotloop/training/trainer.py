@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -12,24 +12,25 @@ import torch
 from hotloop import settings as check
 from hotloop.contract import Algorithm
 from hotloop.data import OfflineDataset
-from hotloop.data.fit import has_bounds
 from hotloop.envs import EnvLike
 from hotloop.envs.make import as_recipe, can_rebuild
+from hotloop.envs.setups import EnvKwargs, Setup, Wrappers
 from hotloop.errors import CheckpointError, EnvError, RankError, SettingError, Warnings, warn
 from hotloop.graphs import heartbeat
 from hotloop.graphs.capture import Capture
 from hotloop.io.archive import write_archive
 from hotloop.io.paths import PathLike
-from hotloop.io.run_folder import BEST, CHECKPOINT, OWN_CODE, RunFolder, new_folder_beside, versions
+from hotloop.io.run_folder import BEST, CHECKPOINT, RunFolder, new_folder_beside
 from hotloop.nets.precision import Precision
-from hotloop.policies import Evaluation, Policy
+from hotloop.policies import Evaluation, Policy, evaluate
 from hotloop.policies.evaluation import MAX_EPISODE_STEPS
 from hotloop.spaces import ImageLayout
 from hotloop.spaces.structure import space_to_json
-from hotloop.system.devices import DeviceLike, describe_device, require_float32, resolve_device
+from hotloop.system.devices import DeviceLike, require_float32, resolve_device
 from hotloop.system.ranks import join_ranks
 from hotloop.training.best import Best
 from hotloop.training.checkpoint import engine_state, restore_engine
+from hotloop.training.describing import opening_lines, run_config
 from hotloop.training.engine import Engine
 from hotloop.training.env_identity import describe_origin
 from hotloop.training.evaluator import Evaluator
@@ -43,7 +44,6 @@ from hotloop.training.progress import ProgressBar, say
 from hotloop.training.resuming import SavedRun
 from hotloop.training.shards import SavedShard
 from hotloop.training.starting import SavedWeights
-from hotloop.training.streaming import StreamingUpdater
 from hotloop.training.validation import Validation, require_held_out
 
 
@@ -62,6 +62,8 @@ class Trainer:
         env: EnvLike | None,
         algorithm: Algorithm,
         *,
+        env_kwargs: EnvKwargs | None = None,
+        wrappers: Wrappers = (),
         num_envs: int | None = None,
         total_steps: int | None = None,
         dataset: OfflineDataset | None = None,
@@ -79,6 +81,8 @@ class Trainer:
         eval_every: int | None = None,
         eval_episodes: int = 10,
         eval_env: EnvLike | None = None,
+        eval_env_kwargs: EnvKwargs | None = None,
+        eval_wrappers: Wrappers | None = None,
         tensorboard: bool | None = None,
         capture: Capture = True,
         compile: bool = False,
@@ -108,7 +112,7 @@ class Trainer:
         self.log_info, self.on_rollout = tuple(log_info), on_rollout
         self.progress = progress and self.ranks.index == 0
         self.extra_config: dict[str, Any] = {}  # more entries for the run's run.toml
-        self._evaluator = Evaluator(env, eval_env, is_periodic=bool(eval_every))
+        self._evaluator = Evaluator(env, eval_env, eval_env_kwargs, eval_wrappers, is_periodic=bool(eval_every))
         self._folder, self._closed = None if run_dir is None else RunFolder(run_dir, tensorboard), False
         self._offline, self._online = Phase("updates", pretrain_updates), Phase("steps", total_steps)
         self._is_in_on_log, self._warnings, self._row = False, Warnings(), dict[str, float]()
@@ -123,6 +127,7 @@ class Trainer:
         mode = Mode(self.device, capture, compile, precision, deterministic)
         self.engine = Engine(
             env,
+            Setup.of(env_kwargs, wrappers),
             num_envs,
             dataset,
             algorithm,
@@ -139,13 +144,14 @@ class Trainer:
         self.algorithm = filled_in if self.engine.num_envs > check.FEW_ENVS else algorithm
         self.policy = Policy(self.agent.controller, filled_in, self.engine.task, self.device, capture)
         self._best = Best(self.policy)
-        self._origin = describe_origin(env, self.engine.env_description, dataset)
+        self._origin = describe_origin(env, self.engine.task.setup, self.engine.env_description, dataset)
         self._origin |= {} if weights is None else {"start_from": weights.name}
         with ExitStack() as on_failure:
             if env is not None and can_rebuild(env):
                 on_failure.callback(self.close)
             if weights is not None:
                 weights.load_into(self.agent, filled_in)
+            self._evaluator.check(self.policy)
             self._validation = None if validation is None else Validation.of(validation, self.engine)
             if self._folder and self.engine.named_dataset and self.ranks.index == 0:
                 self.engine.named_dataset.to_json()  # now, since a save after a signal has no time to hash it
@@ -153,11 +159,7 @@ class Trainer:
             self.ranks.require_same(self.policy.to_json() | shared | {"dataset": dataset is not None})
             on_failure.pop_all()
         if self.progress:
-            envs = f"{self.engine.copies * self.ranks.count} x {self.engine.task.env_id or 'your environment'}"
-            where = describe_device(self.device) + f" in each of {self.ranks.count} ranks" * (self.ranks.count > 1)
-            say(f"{type(algorithm).__name__} on {envs if self.env else 'a dataset'}, using {where}")
-            for fact in _facts_about(dataset, self.engine):
-                say(fact)
+            say("\n".join(opening_lines(self.engine, dataset)))
 
     @property
     def steps(self) -> int:
@@ -250,13 +252,19 @@ class Trainer:
         env: EnvLike | None = None,
         policy: Policy | None = None,
         max_steps: int = MAX_EPISODE_STEPS,
+        env_kwargs: EnvKwargs | None = None,
+        wrappers: Wrappers | None = None,
     ) -> Evaluation:
         """Play whole episodes in a second environment, which leaves training's state and random numbers alone.
 
         If there is only the one that it trains in, that is used, and its running episodes count as truncated.
+        `env_kwargs` and `wrappers` change the environment's, as for `hl.evaluate`.
         """
-        own = None if self._closed else self.env
-        return self._evaluator.play(policy or self.policy, env, own, episodes, seed=seed, max_steps=max_steps)
+        policy, own = policy or self.policy, None if self._closed else self.env
+        options = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
+        if env is not None:
+            return evaluate(policy, env, env_kwargs=env_kwargs, wrappers=wrappers, **options)
+        return self._evaluator.play(policy, self.engine.task, own, env_kwargs, wrappers, **options)
 
     def save(self, path: PathLike) -> None:
         """Write all that `load` needs into the folder `path`, atomically. On several ranks, all must call it."""
@@ -475,11 +483,13 @@ class Trainer:
 
     def _options(self) -> dict[str, Any]:
         """The constructor's arguments that a checkpoint keeps."""
-        mode = self.engine.mode
+        mode, setup = self.engine.mode, self.engine.task.setup
         elsewhere = self._as_given | {
+            "env_kwargs": setup.recorded_kwargs(),
+            "wrappers": setup.recorded_wrappers(),
             "num_envs": self.engine.copies or None,
             "image_layout": self.engine.task.image_layout,
-            "eval_env": self._evaluator.recorded_env,
+            **self._evaluator.recorded_options(),
             "capture": mode.graph_type is not None,
             "compile": bool(mode.compiled),
             "precision": mode.precision,
@@ -489,25 +499,13 @@ class Trainer:
         return {name: elsewhere[name] if name in elsewhere else getattr(self, name) for name in names}
 
     def _config(self) -> dict[str, Any]:
-        options = {name: x for name, x in self._options().items() if name not in LOCAL_OPTIONS}
-        algorithm = self.policy.to_json()["algorithm"]
-        return {
-            "algorithm": algorithm["name"].lower(),
-            "env": self.engine.task.env_id,
-            "steps": options.pop("total_steps"),
-            **options,
-            **({"dataset": PYTHON_OBJECT} if self.engine.shard_size else {}),
-            **({"validation": PYTHON_OBJECT} if self._validation else {}),
-            **check.given(start_from=self._origin.get("start_from")),
-            **self.extra_config,
-            "settings": algorithm["settings"] | dict.fromkeys(algorithm["objects"], OWN_CODE),
-            "origin": self._origin,
-            "machine": {"device": describe_device(self.device), "ranks": self.ranks.count, **versions()},
-        }
+        is_validated = self._validation is not None
+        return run_config(self.engine, self.policy, self._options(), self._origin, is_validated, self.extra_config)
 
     def _restore(self, saved: SavedRun) -> None:
         saved.restore_phases(self._offline, self._online)
-        self._origin = {name: str(x) for name, x in saved.state["origin"].items() if name != "env"} | self._origin
+        kept = {name: str(x) for name, x in saved.state["origin"].items() if name in ("dataset", "start_from")}
+        self._origin = kept | self._origin
         self._row = {str(name): float(x) for name, x in saved.state.get("latest_row", {}).items()}
         self._evaluator.asks_for_env, folder = saved.lacks_eval_env, self._folder
         if "validation" not in saved.given:
@@ -525,17 +523,6 @@ class Trainer:
             warn(f"This is another task than the run's, so {folder.path} stays as it is. The run goes on in {path}.")
         restore_engine(self.engine, saved)
         self.engine.updater.defaults |= saved.defaults
-
-
-def _facts_about(dataset: object, engine: Engine) -> Iterator[str]:
-    if not isinstance(dataset, OfflineDataset):
-        return
-    space = engine.task.action_space
-    if engine.env is None and dataset.infers_bounds and space == dataset.action_space and has_bounds(space):
-        yield f"The action bounds were inferred from the dataset, and the policy will stay within them: {space}"
-    if isinstance(engine.updater, StreamingUpdater):
-        for stream in engine.updater.streams:
-            yield f"Streaming the images: {stream.capacity / stream.schedule.frames:.0%} of them are at hand at a time"
 
 
 def _require_parts(env: EnvLike | None, algorithm: Algorithm, dataset: object) -> None:
