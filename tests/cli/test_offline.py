@@ -100,4 +100,4 @@ def test_a_preset_gives_other_defaults_which_flags_change_and_a_resumed_run_keep
         f"train fmq Pendulum-v1 --preset imitation --critics 2 --start-from run --chunk 6 --history 1 --steps 3 {SMALL}"
     )
     assert "Choose imitation or published" in refusal("train fmq Pendulum-v1 --preset build")
-    assert "Leave it out" in refusal("train ppo Pendulum-v1 --preset flash")
+    assert "Leave it out" in refusal("train dqn CartPole-v1 --preset flash")

@@ -67,6 +67,9 @@ def test_defaults_that_break_their_own_types_are_recorded_and_read_again(cli):
     cli(f"train {ODD} --depth 1 --run-dir a")
     cli("train --config a/run.toml --resume --run-dir a --noise PINK")
     first, second = sys.modules["my_agents"].BUILT
+    cli(f"train {ODD} --depth 1 --hidden 3 --run-dir b")
+    cli(f"train {ODD} --depth 1 --start-from b")
+    assert sys.modules["my_agents"].BUILT[-1].hidden == [3]
     assert repr(second) == repr(first).replace("WHITE: 1", "PINK: 2") and type(second.many) is float
 
 

@@ -175,6 +175,6 @@ def test_sac_draws_on_a_dataset_without_pretraining_and_its_run_can_be_repeated(
 def test_hindsight_is_a_flag_or_a_table(refusal):
     assert "achieved_goal" in refusal("train sac Pendulum-v1 --hindsight")
     Path("her.toml").write_text('[settings.hindsight]\nstrategy = "final"')
-    assert "achieved_goal" in refusal("train dqn CartPole-v1 --config her.toml")
+    assert "achieved_goal" in refusal("train dqn CartPole-v1 --config her.toml --seeds 0 1")
     Path("her.toml").write_text('[settings.hindsight]\nreward = "os.system"')
     assert "reward must be a function" in refusal("train dqn CartPole-v1 --config her.toml")

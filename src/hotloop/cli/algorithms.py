@@ -12,8 +12,8 @@ from typing import Any
 from hotloop.agents import BUILT_IN
 from hotloop.contract import declared
 from hotloop.errors import HotloopError, SettingError, warn
-from hotloop.io.descriptions import own_objects
-from hotloop.io.own_settings import as_declared, default_of, fields_of, own_fields, setting_types
+from hotloop.io.descriptions import own_objects, setting_from_json
+from hotloop.io.own_settings import as_declared, default_of, own_fields, setting_types
 from hotloop.io.run_folder import OWN_CODE
 from hotloop.settings import require_valid, takes_code
 from hotloop.system.own_code import account_of, find_own
@@ -73,6 +73,7 @@ def built(kind: Any, settings: dict[str, Any], preset: str | None = None) -> Any
         raise SettingError(f"{kind.__name__} has no preset {preset!r}. {remedy}.")
     for name in (name for name, value in settings.items() if value == OWN_CODE):
         raise held_code(name, hints[name])
+    settings = {name: setting_from_json(value, hints[name]) for name, value in settings.items()}
     if kind in ALGORITHMS.values():
         return (getattr(kind, preset) if preset else kind)(**settings)
     for name, field in own_fields(kind).items():
@@ -103,12 +104,10 @@ def held_code(name: str, hint: Any) -> SettingError:
 
 def _warn_of_unread_fields(kind: type) -> None:
     """Without the decorator they are mere attributes, and the constructor still sets those of its base."""
-    if "__dataclass_fields__" not in vars(kind):
-        names = [name for name, hint in inspect.get_annotations(kind).items() if "ClassVar" not in str(hint)]
-        if names := [
-            name for name in names if hasattr(kind, name) and (fields_of(kind) or "__init__" not in vars(kind))
-        ]:
-            warn(
-                f"{kind.__name__} declares {', '.join(names)}, but is no dataclass itself, so those are not its "
-                "settings. Put @dataclass(frozen=True) above it."
-            )
+    if "__dataclass_fields__" in vars(kind) or "__init__" in vars(kind):
+        return
+    if names := [name for name, hint in inspect.get_annotations(kind).items() if "ClassVar" not in str(hint)]:
+        warn(
+            f"{kind.__name__} declares {', '.join(names)}, but is no dataclass itself, so those are not its "
+            "settings. Put @dataclass(frozen=True) above it."
+        )

@@ -125,16 +125,19 @@ def _checked_argument(table: str, name: str, value: Any) -> Any:
 def _typed_settings(settings: dict[str, Any], kind: type) -> dict[str, Any]:
     """Where a record says that a setting was code, that stays, so that a flag may still replace it."""
     hints = setting_types(kind)
-    # A default of the user's own is recorded even if it is not of its field's type.
-    odd = {
-        name: x for name, field in own_fields(kind).items() if not fits(x := as_plain(default_of(field)), hints[name])
-    }
-    values = {k: x for k, x in settings.items() if not (k in odd and is_plain(odd[k]) and as_plain(x) == odd[k])}
+    values = {name: value for name, value in settings.items() if not _is_an_odd_default(kind, name, value)}
     for name, value in values.items():
         if takes_code(hints[name]) and value not in (None, "None"):
             raise held_code(name, hints[name])
     held = {name: value for name, value in values.items() if value == OWN_CODE}
     return _typed({name: value for name, value in values.items() if name not in held}, hints) | held
+
+
+def _is_an_odd_default(kind: type, name: str, value: Any) -> bool:
+    """A default of the user's own is recorded even if no file could give it, and is then left to their class."""
+    if name not in own_fields(kind) or not is_plain(default := default_of(own_fields(kind)[name])):
+        return False
+    return as_plain(value) == as_plain(default) and not fits(as_plain(default), setting_types(kind)[name])
 
 
 def _typed(values: dict[str, Any], hints: dict[str, Any]) -> dict[str, Any]:

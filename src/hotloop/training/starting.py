@@ -11,6 +11,7 @@ from hotloop.errors import CheckpointError, SettingError
 from hotloop.graphs.state import require_same_layout
 from hotloop.io.archive import Archive, PathLike
 from hotloop.io.descriptions import Task, as_saved
+from hotloop.io.own_settings import fields_of
 from hotloop.io.paths import real_path
 from hotloop.policies import Policy
 from hotloop.policies.policy import new_policy, read_weights
@@ -90,6 +91,8 @@ class SavedWeights:
 def _is_left_out(algorithm: Any, name: str) -> bool:
     """Widths that the user has typed are another object than the default, even if they are equal."""
     value, default = getattr(algorithm, name), getattr(type(algorithm), name, None)
+    if callable(make_default := fields_of(algorithm)[name].default_factory):  # whose result is a new object each time
+        return value == make_default()
     if name not in declared(algorithm, "optional_parts") and (preset := _preset_of(algorithm)) is not None:
         default = getattr(preset, name)
     return value is default if isinstance(value, tuple | list) else value == default
