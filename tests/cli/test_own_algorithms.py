@@ -19,6 +19,7 @@ import hotloop as hl
 from hotloop.cli import main
 from hotloop.io.archive import Archive
 from hotloop.io.run_folder import RunFolder
+from hotloop.system.own_code import original_path
 
 pytestmark = pytest.mark.usefixtures("forget")
 shows_warnings = pytest.mark.filterwarnings("default::hotloop.errors.HotloopWarning")
@@ -259,6 +260,17 @@ def test_a_config_file_is_checked_against_the_fields(refusal, text, cause):
     assert cause in refusal("train my_envs:make --config a.toml")
 
 
+def test_the_working_folder_is_searched_last_and_only_for_what_it_has(cli, tmp_path, monkeypatch):
+    Path("colorsys.py").write_text("raise SystemExit('A stray file was imported.')")
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    line, before = f"{SHORT} --episodes 0 --hidden 4", list(sys.path)
+    cli(f"train ppo colorsys:CartPole-v1 {line}")
+    assert sys.path == before
+    cli(f"train ppo my_envs:Reach-v0 {line}")
+    assert sys.path == [*before, str(tmp_path)] and original_path() == before
+
+
+@pytest.mark.slow  # two new interpreters
 def test_the_installed_script_and_a_sweeps_worker_find_the_working_folder_but_prefer_libraries():
     for library in ("numba", "tomli_w", "colorsys", "sitecustomize"):
         Path(f"{library}.py").write_text("raise SystemExit('A stray file was imported.')")

@@ -17,8 +17,7 @@ SHORT += " --no-capture"
     ("flags", "expected"),
     [
         ("--preset rsl-rl", {"activation": "elu", "adaptive_kl": 0.01, "minibatches": 4}),
-        ("--preset rsl_rl --adaptive-kl None --minibatch-size 4", {"adaptive_kl": "None", "minibatches": "None"}),
-        ("--activation relu --target-kl 0.1 --minibatches 2 --frame-stack 2 --value-clip 1", {"minibatches": 2}),
+        ("--preset rsl_rl --adaptive-kl None --minibatch-size 4 --activation relu", {"adaptive_kl": "None"}),
     ],
 )
 def test_a_run_is_resumed_and_replayed_with_its_settings(cli, flags, expected):

@@ -51,9 +51,9 @@ def holds_sweep(folder: Path) -> bool:
 def trusted_algorithm(folder: Path, trusted: Collection[str]) -> str | None:
     """The name of the run's algorithm, for a command that has none. The user's own must be among the `trusted`."""
     archive = _checkpoint_in(folder)
-    table = (_table_of(archive) if archive else {}) | (
-        read_toml(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-    )
+    table = _table_of(archive) if archive else {}
+    if (folder / CONFIG).is_file():
+        table |= read_toml(folder / CONFIG)
     return trusted_name(folder, table["algorithm"], code_named_in(table), trusted) if "algorithm" in table else None
 
 

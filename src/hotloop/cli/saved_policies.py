@@ -100,12 +100,8 @@ def _policy(archive: Archive, source: str | None, options: dict[str, Any]) -> Po
     kind = None if source is None else algorithm_class(source)
     with archive.interpreting():
         saved = archive.manifest["algorithm"]
-        needed = [
-            name
-            for name in saved["objects"]
-            if name not in declared(kind or BUILT_IN.get(saved["name"]), "learning_only")
-        ]
-        if needed:
+        unneeded = declared(kind or BUILT_IN.get(saved["name"]), "learning_only")
+        if needed := [name for name in saved["objects"] if name not in unneeded]:
             raise CheckpointError(
                 f"{archive.folder} was trained from Python with your own {', '.join(needed)}, which no flag can give. "
                 "Open it there, with hl.load_policy(path, algorithm=...)."
