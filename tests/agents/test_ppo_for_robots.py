@@ -166,3 +166,29 @@ def test_clipped_rewards_are_learned_from_and_true_ones_logged():
 def test_settings_that_cannot_hold_are_refused(settings, message):
     with pytest.raises(SettingError, match=message):
         trainer("CartPole-v1", hl.PPO(**settings))
+
+
+def jointed(joints):
+    return partial(Anything, action_space=Box(-1, 1, (joints,)))
+
+
+def test_the_rate_falls_with_the_joints_and_the_defaults_fit_a_short_rollout_that_is_given():
+    rates = [trainer(jointed(joints), hl.PPO()).agent.settings.lr for joints in (2, 3, 6, 12, 100)]
+    assert rates == pytest.approx([2e-3, 4e-4, 4e-4, 2e-4, 1e-4])
+    settings = trainer(jointed(3), hl.PPO(rollout_steps=16, hidden=(8,))).agent.settings
+    assert (settings.minibatch_size, settings.critic_hidden, settings.initial_std) == (128, None, 0.6)
+
+
+def test_a_jointed_run_from_before_those_defaults_goes_on_as_it_was(tmp_path, monkeypatch):
+    former = {"lr": 2e-3, "rollout_steps": 128, "minibatch_size": 128, "gae_lambda": 0.95, "hidden": (64, 64)}
+    trainer(jointed(3), hl.PPO(**former, initial_std=1)).save(tmp_path)
+
+    def as_format_1_had_it(manifest, version):
+        manifest["trainer"]["defaults"] = {}
+        for name in hl.PPO.settings_of_older_files.keys() - former.keys():
+            del manifest["algorithm"]["settings"][name]
+
+    monkeypatch.setattr("hotloop.io.archive.upgrade_manifest", as_format_1_had_it)
+    for algorithm in (None, hl.PPO()):
+        settings = hl.Trainer.load(tmp_path, jointed(3), algorithm=algorithm).agent.settings
+        assert {name: getattr(settings, name) for name in former} == former and settings.critic_hidden is None

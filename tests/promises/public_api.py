@@ -16,6 +16,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 COMMANDS = [
     "sweep dqn",
     "table",
+    "export",
     "train dqn",
     "train ppo",
     "train sac",

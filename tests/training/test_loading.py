@@ -57,6 +57,7 @@ def files_in(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+UNSET = {"eval_env": None, "env_kwargs": {}, "wrappers": [], "eval_env_kwargs": None, "eval_wrappers": None}
 # For each option that is restored: a value that is not its default, and another.
 OPTIONS = {
     "num_envs": (4, 2),
@@ -65,6 +66,7 @@ OPTIONS = {
     "device": ("cpu", "auto"),
     "seed": (3, 4),
     "log_every": (16, 8),
+    "log_info": (("a",), ("b",)),
     "checkpoint_every": (32, 16),
     "eval_every": (64, 128),
     "eval_episodes": (2, 3),
@@ -88,7 +90,7 @@ def test_every_option_is_restored_and_can_be_changed(tmp_path):
     first = {name: values[0] for name, values in OPTIONS.items()}
     hl.Trainer(CARTPOLE, small_dqn(), run_dir=tmp_path, **first).save(tmp_path / "saved")
     load = partial(hl.Trainer.load, tmp_path / "saved", run_dir=tmp_path)
-    assert load()._options() == first | {"eval_env": None}
+    assert load()._options() == first | UNSET
     for name, (_, other) in OPTIONS.items():
         assert load(**{name: other})._options() == first | {"eval_env": None, name: other}
     with pytest.raises(SettingError, match="begins a new run"):

@@ -120,7 +120,7 @@ class Saved:
         was_code = [name for name, value in settings.items() if value == OWN_CODE]
         saved = built(type(algorithm), {name: value for name, value in settings.items() if name not in was_code})
         spec, state = task.spec(), manifest["trainer"]
-        pair = [with_saved_defaults(x, task, state)[0] for x in (as_saved(saved, manifest["algorithm"]), algorithm)]
+        pair = [with_saved_defaults(as_saved(x, manifest["algorithm"]), task, state)[0] for x in (saved, algorithm)]
         for_one = declared(pair[0], "defaults_for")(spec, 1, bool(state["ranks"][0]["dataset"]))
         before, now = (values_of(declared(fill_defaults(x, for_one), "resolved")(spec)) for x in pair)
         # Any other value comes with the user's class.

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hotloop.envs.base import TensorEnv, check_start, random_actions
 from hotloop.envs.border import Border
+from hotloop.envs.ids import imported
 from hotloop.envs.make import EnvLike, can_rebuild, is_device_task, is_game, is_single
 from hotloop.envs.results import OLD_RESET, OLD_STEP, as_info, is_start, one_for_each, put
 from hotloop.envs.sharing import borrowed
@@ -71,6 +72,7 @@ class _Findings:
 
 
 def _leniently(env: Any, findings: _Findings) -> Any:
+    env = imported(env)
     if isinstance(env, str) and not is_device_task(env) and not env.startswith("hotloop/") and not is_game(env):
         return lambda: _Lenient(gym.make(env), findings)
     if callable(env) and can_rebuild(env) and not is_device_task(env):

@@ -215,7 +215,8 @@ def algorithm_from_json(saved: dict[str, Any], for_policy: bool = False) -> Algo
 def as_saved(algorithm: Any, saved: dict[str, Any]) -> Any:
     """`algorithm`, in which a setting whose default has changed, and that is not given, is as the file had it."""
     older = declared(algorithm, "settings_of_older_files")
-    return fill_defaults(algorithm, {name: saved["settings"].get(name, value) for name, value in older.items()})
+    had = {name: saved["settings"].get(name, value) for name, value in older.items()}
+    return fill_defaults(algorithm, {name: setting_from_json(x, None) for name, x in had.items()})
 
 
 def setting_from_json(value: Any, hint: Any) -> Any:

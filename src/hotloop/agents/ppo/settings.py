@@ -74,7 +74,7 @@ SHORTEST_ROLLOUT, MINIBATCH_ROWS_PER_ENV, LARGEST_IMAGE_MINIBATCH = 32, 4, 2048 
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class PPO(Settings):
-    """Proximal policy optimisation. A setting that is left out is chosen to suit the observations and actions.
+    """Proximal policy optimisation. A setting that is left out is chosen to suit the spaces.
 
     A task counts as jointed if it has three or more continuous actions, and no image.
     """
@@ -92,7 +92,7 @@ class PPO(Settings):
     gae_lambda: Fraction = DefaultNumber(0.95)
     """How far advantages look ahead: 0 is one step, 1 the whole rollout. It is 0.93 for a jointed task."""
     rollout_steps: Count = DefaultCount(128)
-    """Steps of each environment between rounds of updates: 256 for a jointed task. It falls to 32 with many environments."""
+    """Steps of each environment in a rollout: 256 for a jointed task. It falls to 32 with many environments."""
     epochs: Count | None = None
     """Passes over each rollout: 10, or 3 with images. The 10 falls to 5 with many environments."""
     minibatch_size: Count = DefaultCount(128)
