@@ -39,7 +39,6 @@ EXPERIMENTS = {
         cartpole_without_velocities, hl.PPO(recurrent=True, minibatch_size=512), 300_000, 3
     ),
     "ppo-hidden-feed-forward": Experiment(cartpole_without_velocities, hl.PPO(minibatch_size=512), 300_000, 3),
-    "ppo-hopper": Experiment("Hopper-v5", hl.PPO(lr=5e-4, rollout_steps=256, minibatch_size=256), 10**6, 3),
     "ppo-doom": Experiment("VizdoomBasic-v1", hl.PPO(), 100_000, 3),
     "dqn-doom": Experiment("VizdoomBasic-v1", hl.DQN(), 100_000, 1, num_envs=4),
     "ppo-cartpole-1024": Experiment("hotloop/CartPole-v1", hl.PPO(), 5 * 10**6, 3, num_envs=1024),
