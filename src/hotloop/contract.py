@@ -287,6 +287,7 @@ class Settings(Checked):
     only_at_start: ClassVar[tuple[str, ...]] = ()  # settings whose change could do nothing for a run that is resumed
     inputs_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that say what the weights read, and so cannot change
     units_of_weights: ClassVar[tuple[str, ...]] = ()  # settings that come with saved weights, unless they are given
+    restarts_parts: ClassVar[Mapping[str, str]] = {}  # a new value of each leaves out the saved weights with a prefix
     presets: ClassVar[tuple[str, ...]] = ()  # class methods that give other defaults, for the command line
     optional_parts: ClassVar[tuple[str, ...]] = ()  # settings that add or drop networks when a run starts from weights
     settings_of_older_files: ClassVar[Mapping[str, Any]] = {}  # saved with the weights; a file that lacks one had this

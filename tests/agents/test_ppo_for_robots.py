@@ -192,3 +192,19 @@ def test_a_jointed_run_from_before_those_defaults_goes_on_as_it_was(tmp_path, mo
     for algorithm in (None, hl.PPO()):
         settings = hl.Trainer.load(tmp_path, jointed(3), algorithm=algorithm).agent.settings
         assert {name: getattr(settings, name) for name in former} == former and settings.critic_hidden is None
+
+
+def test_a_run_from_saved_weights_keeps_the_learned_deviation_unless_it_is_given_a_new_one(tmp_path):
+    run = trainer("Pendulum-v1", hl.PPO.rsl_rl(hidden=(8,), initial_std=0.5))
+    run.agent.controller.distribution.parts[0].std.data.fill_(0.25)
+    run.save(tmp_path)
+    for settings, std in (
+        (hl.PPO(), 0.25),
+        (hl.PPO.rsl_rl(lr=lambda progress: 1e-3), 0.25),
+        (hl.PPO.rsl_rl(initial_std=0.125), 0.125),
+    ):
+        controller = trainer("Pendulum-v1", settings, start_from=tmp_path).agent.controller
+        assert controller.distribution.deviations()[0].item() == std
+        assert_same(snapshot(controller.network), snapshot(run.agent.controller.network))
+    resumed = hl.Trainer.load(tmp_path, changes={"adaptive_kl": None, "lr": lambda progress: 0.125})
+    assert resumed.train(24 * 8)["lr"] == 0.125 and hl.PPO.rsl_rl(clip=0.1).value_clip == 0.1

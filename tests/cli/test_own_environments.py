@@ -235,7 +235,10 @@ def test_a_sweep_varies_arguments_wrappers_and_own_algorithms(cli, refusal, forg
         f"sweep my_envs:Reach-v0 --vary algorithm my_agents:TD3 {SHORT} --env-kwargs length=2 {varied} --run-dir s"
     )
     header, _, *rows = (re.split(r" *\| *", line.replace("\\", ""))[1:-1] for line in printed.out.splitlines()[:4])
-    assert header[1:] == ["my_envs:Reach-v0 env_kwargs.pay=1", "my_envs:Reach-v0 env_kwargs.pay=2.5"]
+    assert header[1:] == [
+        "my_envs:Reach-v0 env_kwargs.pay=1 env_kwargs.length=2",
+        "my_envs:Reach-v0 env_kwargs.pay=2.5 env_kwargs.length=2",
+    ]
     assert [[float(cell.split()[0]) for cell in row[1:]] for row in rows] == [[2, 5], [4, 6]]
     assert rows[1][0] == 'my_agents:TD3 wrappers=["my_envs:Bonus(size=1)", "ClipReward(0, 3)"]'
     forget()

@@ -154,6 +154,7 @@ def test_workers_play_what_one_process_plays_and_a_dead_one_is_named(monkeypatch
     [
         ("PongNoFrameskip-v4", "cleanrl"),
         ("Pong-v0", "dopamine"),
+        ("ale_py:Pong", "dopamine"),
         ("ale_py:ALE/Pong-v5", "dopamine"),
         ("atari-100k/Pong", "atari-100k"),
     ],
@@ -168,3 +169,5 @@ def test_a_bad_name_is_refused():
         Atari("Brakeout")
     with pytest.raises(SettingError, match="protocol must be one of"):
         Atari("Pong", protocol="nature")
+    with pytest.raises(SettingError, match="names its protocol"):
+        Atari("atari-cleanrl/Pong", protocol="dopamine")

@@ -179,3 +179,18 @@ def test_doom_takes_its_own_arguments():
         "VizdoomBasic-v1", hl.PPO(rollout_steps=2, minibatch_size=2), num_envs=1, env_kwargs={"button_groups": (2, 1)}
     ) as run:
         assert [space.n for space in run.env.action_space] == [3, 2]
+
+
+def test_another_ids_own_arguments_win_over_those_of_training(monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Lunar-v0", gym.spec("Pendulum-v1").entry_point, kwargs={"g": 1.6})
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    task = trainer("Pendulum-v1", hl.PPO(), env_kwargs={"g": 3.7, "max_episode_steps": 5}).policy.task
+    assert task.recipe("Lunar-v0").setup.kwargs == {"max_episode_steps": 5}
+    assert task.recipe("Pendulum-v1").setup.kwargs["g"] == 3.7
+
+
+def test_a_reward_normaliser_that_hides_the_true_returns_is_warned_of():
+    with pytest.warns(hl.HotloopWarning, match="hides the true rewards"):
+        trainer("CartPole-v1", hl.DQN(), wrappers=["NormalizeReward"])
+    score = trainer("CartPole-v1", hl.DQN(), wrappers=["RecordEpisodeStatistics", "NormalizeReward"]).evaluate(2)
+    assert score.returns.tolist() == score.lengths.tolist()

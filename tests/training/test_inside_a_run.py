@@ -27,6 +27,7 @@ from toys import (
 )
 
 import hotloop as hl
+from hotloop.cli import main
 from hotloop.errors import CheckpointError, EnvError, FieldError, SettingError, SpaceError
 from hotloop.testing.recorded import Recorded
 
@@ -277,3 +278,18 @@ def test_what_a_policy_cannot_tell_is_refused():
         policy.q_values([1, 0, 0])
     with pytest.raises(SpaceError, match="draw actions"):
         policy.probabilities([1, 0, 0])
+
+
+def test_a_table_tells_a_curriculum_from_its_baseline_and_names_where_they_were_scored(tmp_path, capsys):
+    options = {"env_kwargs": {"g": 3.0}, "eval_env": "hotloop/Pendulum-v1", "num_envs": 2}
+    for seed, hook in enumerate((None, lambda run: None)):
+        with trainer(
+            "Pendulum-v1", small_ppo(), seed=seed, on_rollout=hook, run_dir=tmp_path / str(seed), **options
+        ) as run:
+            run.log(eval_return=1)
+            with pytest.warns(hl.HotloopWarning, match="'user/eval_return'"):
+                run.train(16)
+    assert main(["table", str(tmp_path), "--metric", "entropy"]) == 0
+    header, _, plain, hooked, *_ = capsys.readouterr().out.replace("\\", "").splitlines()
+    assert "g=3" in header and "eval_env=hotloop/Pendulum-v1" in header
+    assert "on_rollout" not in plain and "on_rollout" in hooked

@@ -87,5 +87,7 @@ class Eval(SavedPolicies):
             task = Task.from_json(archive.manifest["task"])
         env = self.env or task.env_id or task.saved_env()  # which says why there is none
         kwargs = setup_of(wanted["env_kwargs"], ()).kwargs if "env_kwargs" in wanted else None
-        setup = task.setup.changed(kwargs, wanted.get("wrappers"), is_same_env=task.env_id in (None, env))
+        is_same_env = task.env_id in (None, env)
+        setup = task.setup if is_same_env else task.setup.for_another(env)
+        setup = setup.changed(kwargs, wanted.get("wrappers"), is_same_env)
         return {"env": env, "env_kwargs": setup.recorded_kwargs(), "wrappers": setup.recorded_wrappers()}

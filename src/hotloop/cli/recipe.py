@@ -108,7 +108,9 @@ class Recipe:
     def evaluation_env(self) -> Variant | None:
         o, own = self.options, self._eval_options()
         setup = setup_of(o.env_kwargs, o.wrappers)
-        setup = setup.changed(own["eval_env_kwargs"], own["eval_wrappers"], is_same_env=o.eval_env in (None, o.env))
+        is_same_env = o.eval_env in (None, o.env)
+        setup = setup if is_same_env else setup.for_another(o.eval_env)
+        setup = setup.changed(own["eval_env_kwargs"], own["eval_wrappers"], is_same_env)
         return Variant(env, setup) if (env := o.eval_env or o.env) else None
 
     @property

@@ -18,7 +18,7 @@ from gymnasium.spaces import Box, Discrete
 
 from hotloop.envs.host import HostEnv
 from hotloop.envs.ids import ATARI_NAMESPACES, MISSING_ATARI, parsed_atari
-from hotloop.errors import EnvError
+from hotloop.errors import EnvError, SettingError
 from hotloop.settings import DefaultCount, is_given, require_choice, require_count, require_valid
 from hotloop.system.devices import DeviceLike, resolve_device
 from hotloop.trees import Tree
@@ -53,6 +53,8 @@ class Atari(HostEnv):
         name, own_protocol = parsed_atari(game) or (game, "dopamine")
         self.protocol = protocol or own_protocol
         require_choice(get_args(Protocol), protocol=self.protocol)
+        if self.protocol != own_protocol and game.startswith(f"{ATARI_NAMESPACES[own_protocol]}/"):
+            raise SettingError(f"{game} names its protocol, so it cannot have protocol={protocol!r}. Leave one out.")
         try:
             import ale_py
 

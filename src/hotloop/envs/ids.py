@@ -47,7 +47,8 @@ def cannot_make(name: str, error: Exception) -> EnvError:
         return EnvError(f"Cannot make the environment {name!r}. {missing}")
     return EnvError(
         f"Cannot make the environment {name!r}: {error} (gymnasium.pprint_registry() lists the known ids. For one of "
-        "your own, 'module:Id' imports the module that registers it, and 'module:name' is a class or a factory.)"
+        "your own, 'module:Id' imports the module that registers it, and 'module:name' is a class or a factory. "
+        "An Atari game has an id such as 'ALE/Pong-v5'.)"
     )
 
 
@@ -70,9 +71,19 @@ def is_atari(name: str) -> bool:
     """Of an id that is `registered`."""
     if name.startswith(("ALE/", *(f"{namespace}/" for namespace in ATARI_NAMESPACES.values()))):
         return True
+    if f"ALE/{name}-v5" in gym.registry:  # a bare name, unless someone else has registered it too
+        return all("ale_py" in str(spec.entry_point) for spec in gym.registry.values() if spec.name == name)
     entry_point = str(gym.registry[name].entry_point) if name in gym.registry else ""
     is_older = entry_point.startswith("ale_py") and bool(_OLDER_ATARI.fullmatch(name))
     return is_older or ("NoFrameskip-v" in name and not entry_point)
+
+
+def arguments_in_id(env: Any) -> set[str]:
+    """The arguments whose values an id stands for. Anything but an id has none."""
+    if not isinstance(env, str) or env.lower().endswith(".cfg") or not isinstance(imported(env), str):
+        return set()
+    name = registered(env)
+    return {"protocol"} if is_atari(name) else set(gym.registry[name].kwargs if name in gym.registry else ())
 
 
 def parsed_atari(name: str) -> tuple[str, str] | None:

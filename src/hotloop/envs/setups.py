@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from hotloop.envs.ids import arguments_in_id
 from hotloop.envs.literals import PYTHON_OBJECT, from_record, is_recordable, to_record, without_numpy
 from hotloop.envs.wrapper_calls import WrapperCall
 from hotloop.errors import CheckpointError, SettingError
@@ -105,6 +106,11 @@ class Setup:
         kept = self.kwargs if kwargs is None or (kwargs and is_same_env) else {}
         kept_wrappers = self.wrappers if wrappers is None else ()
         return Setup(kept | new.kwargs, kept_wrappers + new.wrappers, is_inherited=bool(kept or kept_wrappers))
+
+    def for_another(self, env: Any) -> "Setup":
+        """Without the arguments that the id of another environment sets itself."""
+        own = arguments_in_id(env) if self.kwargs else set()
+        return Setup({key: value for key, value in self.kwargs.items() if key not in own}, self.wrappers)
 
     def require_whole(self, prefix: str = "") -> None:
         """Ask for all that is withheld."""

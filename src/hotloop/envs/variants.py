@@ -174,6 +174,11 @@ class Variant(Blueprint):
             raise EnvError(f"The wrapper {name} gives a {type(wrapped).__name__}. It must return the environment.")
         if type(wrapped) is gym.wrappers.TimeLimit:
             _warn_if_cut_sooner(env, wrapped)
+        if type(wrapped) is gym.wrappers.NormalizeReward and not env.has_wrapper_attr("return_queue"):
+            warn(
+                "NormalizeReward hides the true rewards, so returns in the log and in evaluation are in its changing "
+                "units. Put RecordEpisodeStatistics before it, or leave it out: PPO standardises returns itself."
+            )
         return wrapped
 
     @contextmanager

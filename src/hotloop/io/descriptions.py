@@ -88,7 +88,7 @@ class Task(NamedTuple):
     def setup_for(self, env: Any, kwargs: EnvKwargs | None, wrappers: Wrappers | None, prefix: str = "") -> Setup:
         """An environment that is built already is taken as it is, with a warning if it may lack something."""
         is_same = os.fspath(env) == self.env_id if isinstance(env, str | os.PathLike) else self.env_id is None
-        setup = self.setup.changed(kwargs, wrappers, is_same, prefix)
+        setup = (self.setup if is_same else self.setup.for_another(env)).changed(kwargs, wrappers, is_same, prefix)
         if can_rebuild(env):
             return setup
         if inherited := Setup(setup.kwargs if kwargs is None else {}, setup.wrappers if wrappers is None else ()):
@@ -203,8 +203,9 @@ def algorithm_from_json(saved: dict[str, Any], for_policy: bool = False) -> Algo
     needed = [setting for setting in saved["objects"] if not (for_policy and kind and setting in kind.learning_only)]
     if not saved["built_in"] or needed:
         what = f"{name} with your own {', '.join(needed)}" if saved["built_in"] else f"your own {name}"
+        or_alone = ", or give Trainer.load only that code in changes=" * (saved["built_in"] and not for_policy)
         raise CheckpointError(
-            f"This was saved from {what}, and a checkpoint holds no code. Pass it again as algorithm=."
+            f"This was saved from {what}, and a checkpoint holds no code. Pass it again as algorithm={or_alone}."
         )
     if kind is None or not declarations(kind).keys() >= saved["settings"].keys():
         raise CheckpointError(f"This was saved from a {name} that a newer hotloop has. Upgrade hotloop.")

@@ -55,6 +55,8 @@ def _environments(runs: Sequence[Run]) -> dict[Run, str]:
     for env, own in _grouped(runs, _env).items():
         all_have_data = all("dataset" in run.facts for run in own)
         keys = [key for key in _differing(own) if _is_of_env(key) or (all_have_data and _is_of_dataset(key))]
+        # Even if all the runs share them, these make it another task than the id says.
+        keys = list(dict.fromkeys([*keys, *(key for run in own for key in run.facts if _changes_the_task(key))]))
         if not env:
             keys = list(dict.fromkeys(["dataset", *keys]))
         for label, alike in _labelled(env, own, _without_echoes(keys, own)):
@@ -68,7 +70,11 @@ def _env(run: Run) -> str:
 
 
 def _is_of_env(key: str) -> bool:
-    return key.partition(".")[0] in ("env", "env_kwargs") or key in ("origin.env", "origin.env_kwargs")
+    return _changes_the_task(key) or key in ("env", "origin.env", "origin.env_kwargs")
+
+
+def _changes_the_task(key: str) -> bool:
+    return key.partition(".")[0] in ("env_kwargs", "eval_env", "eval_env_kwargs")
 
 
 def _is_of_dataset(key: str) -> bool:
@@ -185,6 +191,9 @@ def _caveats(methods: list[Method], environments: list[str], labelled: set[str])
     options = {key for runs in columns for key in _differing(runs) if not key.startswith("origin.")} - expected
     if options:
         yield f"Between methods, these differ too: {', '.join(sorted(options))}."
+    for key in ("wrappers", "eval_wrappers"):
+        if len(shared := _values((run for runs in rows for run in runs), key)) == 1 and shared != {"None"}:
+            yield f"Every run has {key}={shared.pop()}."
     if keys := listed(key for runs in rows for run in runs for key, value in run.facts.items() if value == OWN_CODE):
         yield f"These are code of your own, which is not recorded, so it is taken to be the same in each run: {keys}."
 

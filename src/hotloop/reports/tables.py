@@ -75,7 +75,8 @@ def score_table(runs: Sequence[Run], metric: str | None = None) -> ScoreTable:
 
 
 def _meaning(metric: str) -> str:
-    origin = "from the final evaluation" if metric.startswith(FINAL) else "the mean of the last tenth of a run's rows"
+    is_a_score = metric.startswith(FINAL) and not metric.startswith("final_info/")
+    origin = "from the final evaluation" if is_a_score else "the mean of the last tenth of a run's rows"
     return printable(f"{metric} is {origin}.")
 
 

@@ -184,7 +184,8 @@ def _restore_episodes(engine: Engine, saved: SavedRun, steps: int, env_state: An
         gaps.append(
             "The environments' state could not be saved, so their episodes restart, as do the statistics of any "
             "wrapper in another process. Nothing is learned across "
-            "the gap. For an exact resume, give the environment state_dict() and load_state_dict()."
+            "the gap. An exact resume needs a save between two steps, and state_dict() and load_state_dict() in a "
+            "Gymnasium or tensor environment and in each of its wrappers."
         )
     if gaps:
         warn(" ".join(["This run will not repeat the unbroken one exactly.", *gaps]))

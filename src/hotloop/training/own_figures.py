@@ -11,6 +11,11 @@ from hotloop.training.meters import Totals
 
 _PREFIX = "user/"
 _POSITIONS = ("steps", "updates", "pretrained")  # by which the rows of a log are put in order
+# A run logs these only in some rows, so a clash with one would not show in the row at hand.
+_OCCASIONAL = {
+    *("episodes", "episode_return", "episode_length", "success_rate", "success_once_rate", "dropped_steps"),
+    *("eval_return", "eval_success_rate", "eval_success_once_rate", "validation_loss"),
+}
 
 
 def own_totals(figures: Mapping[str, Any]) -> Totals:
@@ -35,7 +40,7 @@ def split_own(means: dict[str, float]) -> tuple[dict[str, float], dict[str, floa
 
 
 def joined_with_own(row: dict[str, float], own: dict[str, float], warnings: Warnings) -> dict[str, float]:
-    for name in own.keys() & row.keys():
+    for name in own.keys() & {*row, *_OCCASIONAL}:
         warnings.once(
             _PREFIX + name, f"The run logs a figure {name!r} itself, so yours is called {_PREFIX + name!r}. Rename it."
         )

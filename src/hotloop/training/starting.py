@@ -24,6 +24,7 @@ class SavedWeights:
 
     def __init__(self, source: Policy | PathLike, run_dir: Path | None) -> None:
         self.source: Policy | Archive
+        self._restarted: tuple[str, ...] = ()  # the prefixes of the weights that are not taken over
         if isinstance(source, Policy):
             self.source, self.task, self._algorithm = source, source.task, source.to_json()["algorithm"]
             return
@@ -60,7 +61,10 @@ class SavedWeights:
                     f"The weights of start_from have {change.name} = {change.before!r}, and do not fit {change.now!r}. "
                     f"{remedy}."
                 )
-        return undone(misfits + [x for x in changes if x.name in units and _is_left_out(algorithm, x.name)], algorithm)
+        taken_over = misfits + [x for x in changes if x.name in units and _is_left_out(algorithm, x.name)]
+        restarts = declared(algorithm, "restarts_parts")
+        self._restarted = tuple(restarts[x.name] for x in changes if x.name in restarts and x not in taken_over)
+        return undone(taken_over, algorithm)
 
     def load_into(self, agent: Agent, algorithm: Any) -> None:
         """Target networks begin as copies of the saved weights too."""
@@ -72,7 +76,8 @@ class SavedWeights:
             own_code = "".join(f" and your own {name}" for name in self._algorithm["objects"])
             error.add_note(f"The weights of start_from were trained with {self._algorithm['name']}{own_code}.")
             raise
-        agent.controller.load_state_dict(state)
+        fresh = {name: x for name, x in agent.controller.state_dict().items() if name.startswith(self._restarted)}
+        agent.controller.load_state_dict(state | fresh)
         for copy, original in copies:
             state = original.state_dict()
             copy.load_state_dict({name: state[name] for name in copy.state_dict()})
@@ -102,9 +107,9 @@ def _preset_of(algorithm: Any) -> Any:
     """The preset that `algorithm` comes from, which is known by its words, such as a recipe's name."""
     for name in declared(algorithm, "presets"):
         preset = getattr(type(algorithm), name)()
-        words = {
-            k: x for k, x in vars(preset).items() if isinstance(x, str) and getattr(type(preset), k) not in (None, x)
-        }
+        older = declared(preset, "settings_of_older_files")
+        usual = {key: getattr(type(preset), key, None) or older.get(key) for key in vars(preset)}
+        words = {key: x for key, x in vars(preset).items() if isinstance(x, str) and usual[key] not in (None, x)}
         if words and all(getattr(algorithm, key) == word for key, word in words.items()):
             return preset
     return None

@@ -32,7 +32,7 @@ from hotloop.training.best import Best
 from hotloop.training.checkpoint import engine_state, restore_engine
 from hotloop.training.describing import opening_lines, run_config
 from hotloop.training.engine import Engine
-from hotloop.training.env_identity import describe_origin
+from hotloop.training.env_identity import describe_factory, describe_origin
 from hotloop.training.evaluator import Evaluator
 from hotloop.training.loop import ASKED, Loop
 from hotloop.training.meters import add_totals
@@ -145,6 +145,7 @@ class Trainer:
         self.policy = Policy(self.agent.controller, filled_in, self.engine.task, self.device, capture)
         self._best = Best(self.policy)
         self._origin = describe_origin(env, self.engine.task.setup, self.engine.env_description, dataset)
+        self._origin |= {} if on_rollout is None else {"on_rollout": describe_factory(on_rollout)}
         self._origin |= {} if weights is None else {"start_from": weights.name}
         with ExitStack() as on_failure:
             if env is not None and can_rebuild(env):

@@ -82,6 +82,7 @@ class PPOAgent(Agent):
     def __init__(self, settings: Any, spec: Spec, run: Run) -> None:
         super().__init__()
         self.settings = s = settings_for_run(settings, spec, run)
+        s.require_one_rule_for_each()
         self.num_envs, self.device, self.ranks, self.round_steps = run.num_envs, run.device, run.ranks, s.rollout_steps
         rows = s.rollout_steps * run.num_envs
         self.sequence_length = s.sequence_length if s.recurrent else 1

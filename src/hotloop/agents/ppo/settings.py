@@ -100,7 +100,7 @@ class PPO(Settings):
     minibatches: Count | None = None
     """Split each rollout into this many, in the place of minibatch_size."""
     hidden: Widths | None = None
-    """Layer widths of the actor and of the critic, after the encoder: (64, 64), or none with images."""
+    """Layer widths after the encoder: (64, 64), or none with images. See also critic_hidden."""
     critic_hidden: Widths | None = None
     """Other widths for the critic. Without hidden, a jointed task has (128, 128)."""
     activation: Activation | None = None
@@ -158,6 +158,8 @@ class PPO(Settings):
     inputs_of_weights: ClassVar = ("actor_keys", "critic_keys", "activation")
     learning_only: ClassVar = ("lr", "clip", "entropy_bonus")
     only_at_start: ClassVar = ("initial_std", "orthogonal_init")
+    units_of_weights: ClassVar = ("initial_std",)
+    restarts_parts: ClassVar = {"initial_std": "distribution."}
     presets: ClassVar = ("rsl_rl",)
     settings_of_older_files: ClassVar = {
         "activation": "tanh",
@@ -174,12 +176,23 @@ class PPO(Settings):
         usual = dict(RSL_RL)
         if "minibatch_size" in changes:
             del usual["minibatches"]
+        if not callable(clip := changes.get("clip", usual["clip"])):
+            usual["value_clip"] = clip  # rsl_rl has one setting for both
         if callable(changes.get("lr")):
             del usual["adaptive_kl"]
         return cls(**usual | changes)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        size = self.sequence_length if self.minibatches else self.minibatch_size
+        if self.recurrent and (self.rollout_steps % self.sequence_length or size % self.sequence_length):
+            raise SettingError(
+                f"rollout_steps ({self.rollout_steps}) and minibatch_size ({self.minibatch_size}) must be "
+                f"multiples of sequence_length ({self.sequence_length}). Change one of the three."
+            )
+
+    def require_one_rule_for_each(self) -> None:
+        """An agent checks this, since a saved run's settings pass through such states as they are compared."""
         if self.adaptive_kl and callable(self.lr):
             raise SettingError(
                 "adaptive_kl sets the rate itself. Give lr as the number to start from, or leave it out."
@@ -188,12 +201,6 @@ class PPO(Settings):
             raise SettingError(
                 "minibatches and minibatch_size each say how a rollout is split. Give only one. If a saved run has "
                 f"the other, set that back too: minibatches to None, or minibatch_size to {unused}."
-            )
-        size = self.sequence_length if self.minibatches else self.minibatch_size
-        if self.recurrent and (self.rollout_steps % self.sequence_length or size % self.sequence_length):
-            raise SettingError(
-                f"rollout_steps ({self.rollout_steps}) and minibatch_size ({self.minibatch_size}) must be "
-                f"multiples of sequence_length ({self.sequence_length}). Change one of the three."
             )
 
     def resolved(self, spec: Spec) -> Any:
