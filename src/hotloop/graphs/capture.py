@@ -77,6 +77,8 @@ class Captured:
         """Call a function that has no arguments `times` times. Once it is warm, each launch holds several calls."""
         size = min(times, CALLS_PER_GRAPH)
         while times:
+            if self._launch is self.fn and (repeat := getattr(self.fn, "repeat", None)):  # compiled, and not captured
+                return repeat(times)
             if size == 1 or times < size or self.warm_calls < WARM_UP_CALLS or not self._is_recorded():
                 self()
                 times -= 1

@@ -80,9 +80,10 @@ class FrozenValues:
         readings = (reading for call in calls.values() for reading in call.readings(assigned | _SET_BY_THE_TRAINER))
         self._readings = list({(id(x.root), x.path): x for x in readings}.values())
 
-    def count_call(self) -> None:
-        self._calls += 1
-        if self._calls % CALLS_BETWEEN_LOOKS == 0:
+    def count_call(self, times: int = 1) -> None:
+        self._calls += times
+        if self._calls >= CALLS_BETWEEN_LOOKS:
+            self._calls = 0
             self.look()
 
     def has_changed(self) -> bool:

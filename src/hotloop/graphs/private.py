@@ -21,6 +21,19 @@ def is_torch_operation(function: object) -> bool:
     return isinstance(function, torch._ops.OpOverload)
 
 
+def is_ordinary(x: object) -> bool:
+    """Whether it is a dense tensor whose memory holds its values, and not a subclass, a wrapper or a stand-in."""
+    return type(x) is torch.Tensor and torch._C._has_storage(x) and not (x.is_nested or x.is_neg())
+
+
+def backward_pass_wants(node: Any) -> bool:
+    """Whether the backward pass that is running has any use for the gradient that would go to this node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # which is how it answers for a leaf that `autograd.grad` was asked about
+        return True
+
+
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """`x @ weight.T` on a CPU, with no gradient."""
     if not (weight.is_contiguous() or weight.T.is_contiguous()):  # oneDNN is slow or fails on other layouts

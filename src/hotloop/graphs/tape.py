@@ -33,7 +33,9 @@ class Operation(NamedTuple):
     @property
     def is_view(self) -> bool:
         """A view only renames memory, and launches nothing."""
-        return getattr(self.function, "is_view", False) or torch.Tag.inplace_view in getattr(self.function, "tags", ())
+        if not is_torch_operation(function := self.function):
+            return False
+        return function.is_view or torch.Tag.inplace_view in function.tags
 
     @property
     def is_fusable(self) -> bool:
@@ -108,6 +110,12 @@ def stretches(tape: list[Operation]) -> list[Stretch]:
         else:
             last.before.append(operation)
     return found
+
+
+def named_arguments(function: Any, args: Tree, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of one of torch's operations, with the defaults of those that were left out."""
+    defaults = {each.name: each.default_value for each in function._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
 def storage(tensor: Tensor) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hotloop.graphs.guard import generator_id
 from hotloop.graphs.private import aten, is_torch_operation
-from hotloop.graphs.tape import ALLOCATIONS, storage, storages
+from hotloop.graphs.tape import ALLOCATIONS, named_arguments, storage, storages
 from hotloop.trees import tree_leaves
 
 Restore = Callable[[], object]
@@ -86,9 +86,8 @@ def _written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     elif torch.Tag.inplace_view in operation.tags:
         written = None
     else:
-        declared = operation._schema.arguments
-        given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-        written = [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
+        declared, given = operation._schema.arguments, named_arguments(operation, args, kwargs)
+        written = [given[each.name] for each in declared if each.alias_info and each.alias_info.is_write]
     return (leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor) and leaf.numel())
 
 

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from hotloop.errors import SettingError
-from hotloop.kernels.shortcuts import in_pieces
+from hotloop.kernels.fused import mlp
+from hotloop.kernels.mlp import ACTIVATION_BY_ID, Architecture, Norm, parameter_shapes
 from hotloop.nets.precision import Network, reduced_precision
 from hotloop.nets.sizes import require_room_for_layers
 
@@ -18,7 +18,24 @@ Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 HeadFactory: TypeAlias = Callable[[int, int], nn.Module]  # from the numbers of inputs and of outputs
 
 
-class MLP(Network):
+class Layers(Network):
+    """A network whose layers `kernels/` runs: as one fused kernel where that is quicker, and otherwise by torch."""
+
+    activation: Callable[[Tensor], Tensor]
+
+    @property
+    def architecture(self) -> Architecture:
+        raise NotImplementedError
+
+    @reduced_precision
+    def forward(self, x: Tensor) -> Tensor:
+        architecture, own = self.architecture, self._parameters
+        # One that torch has parametrised or pruned is an attribute instead, which is slower to find.
+        parameters: Any = [own[name] if name in own else getattr(self, name) for name in parameter_shapes(architecture)]
+        return mlp(architecture, self.activation, parameters, x)
+
+
+class MLP(Layers):
     """From [..., inputs] to [..., outputs]. A hidden layer is linear, LayerNorm if asked for, then the activation.
 
     The parameters are `weight0`, `bias0`, `weight1` and so on, with `norm_weight0` and `norm_bias0` for
@@ -43,7 +60,7 @@ class MLP(Network):
         super().__init__()
         self.widths = [int(width) for width in (inputs, *hidden, outputs)]
         require_room_for_layers(self.widths)
-        self.activation, self.layer_norm, self._widest = activation, layer_norm, max(self.widths)
+        self.activation, self.layer_norm = activation, layer_norm
         for i, (before, after) in enumerate(pairwise(self.widths)):
             layer, is_hidden = nn.Linear(before, after), i < len(hidden)
             if output_gain is not None:
@@ -54,26 +71,17 @@ class MLP(Network):
                 self.register_parameter(f"norm_weight{i}", nn.Parameter(torch.ones(after)))
                 self.register_parameter(f"norm_bias{i}", nn.Parameter(torch.zeros(after)))
 
-    @reduced_precision
-    def forward(self, x: Tensor) -> Tensor:
-        return in_pieces(self._layers, x, self._widest)
-
-    def _layers(self, x: Tensor) -> Tensor:
-        parameters, last = self._parameters, len(self.widths) - 2
-        for i, width in enumerate(self.widths[1:]):
-            x = functional.linear(x, parameters[f"weight{i}"], parameters[f"bias{i}"])  # type: ignore[arg-type]
-            if i < last:
-                if self.layer_norm:
-                    x = torch.layer_norm(x, (width,), parameters[f"norm_weight{i}"], parameters[f"norm_bias{i}"])
-                x = self.activation(x)
-        return x
+    @property
+    def architecture(self) -> Architecture:
+        norm = Norm.BEFORE_ACTIVATION if self.layer_norm else Norm.NONE
+        return Architecture(tuple(self.widths), ACTIVATION_BY_ID.get(id(self.activation)), norm)
 
     def extra_repr(self) -> str:
         return f"widths={self.widths}, layer_norm={self.layer_norm}"
 
 
-class EnsembleMLP(Network):
-    """Independent MLPs, run together as batched matrix products. Weights start Xavier-uniform.
+class EnsembleMLP(Layers):
+    """Independent MLPs, run together. Weights start Xavier-uniform.
 
     It takes [rows, inputs] or [members, rows, inputs], and gives [members, rows, outputs].
 
@@ -105,23 +113,11 @@ class EnsembleMLP(Network):
             for name, values in layer.items():
                 self.register_parameter(f"{name}{i}", nn.Parameter(values))
 
-    @reduced_precision
-    def forward(self, x: Tensor) -> Tensor:
-        return in_pieces(self._layers, x, self.members * max(self.widths))
-
-    def _layers(self, x: Tensor) -> Tensor:
-        x, last = x.expand(self.members, -1, -1), len(self.widths) - 2
-        for i in range(last + 1):
-            x = torch.baddbmm(getattr(self, f"bias{i}"), x, getattr(self, f"weight{i}"))
-            if i < last:
-                x = self.activation(self._norm(x, i)) if self.norm_first else self._norm(self.activation(x), i)
-        return x
-
-    def _norm(self, x: Tensor, i: int) -> Tensor:
-        if not self.layer_norm:
-            return x
-        normalized = torch.layer_norm(x, (self.widths[i + 1],), eps=1e-6)
-        return torch.addcmul(getattr(self, f"norm_bias{i}"), normalized, getattr(self, f"norm_weight{i}"))
+    @property
+    def architecture(self) -> Architecture:
+        place = Norm.BEFORE_ACTIVATION if self.norm_first else Norm.AFTER_ACTIVATION
+        activation = ACTIVATION_BY_ID.get(id(self.activation))
+        return Architecture(tuple(self.widths), activation, place if self.layer_norm else Norm.NONE, self.members)
 
     def extra_repr(self) -> str:
         return f"members={self.members}, widths={self.widths}, layer_norm={self.layer_norm}"

@@ -11,13 +11,15 @@ from hotloop import interrupts
 from hotloop.errors import DeviceError, NonFiniteError, SettingError
 from hotloop.graphs.faults import Fault
 from hotloop.graphs.state import DeviceModule
-from hotloop.kernels.adam import ALIGNMENT, adam_step, gradient_norm, split_for_adam
+from hotloop.kernels.adam import ALIGNMENT, AdamGroup, AdamRule, count_step, gradient_norm
+from hotloop.kernels.fused import adam_step
 from hotloop.optim.schedules import Scheduled, value_at
 from hotloop.settings import Schedule, given, require_number, require_positive, unknown_name
 from hotloop.system.ranks import SharedByRanks
 
 # Parameters, (name, parameter) pairs, or groups of either: {"params": ..., "lr": ..., "weight_decay": ...}.
 Parameters: TypeAlias = Iterable[nn.Parameter | tuple[str, nn.Parameter] | Mapping[str, Any]]
+Rate: TypeAlias = tuple[Tensor | None, float]  # a group's rate is their product; None leaves the group as it is
 
 
 class Group(NamedTuple):
@@ -161,38 +163,26 @@ class Optimizer(DeviceModule, SharedByRanks):
             raise DeviceError(
                 "The parameters were moved, or given to another optimiser, after this one was built. Build it last."
             )
-        norm = gradient_norm(self.ranks.all_reduce_mean(self._flatten(gradients, out=self._gradient)))
-        is_finite = norm < math.inf  # False for NaN too, in one launch
-        failed = ~is_finite
-        is_skipped = failed if unless is None else failed | unless
-        excesses = self._excesses(norm)
+        self.ranks.all_reduce_mean(self._flatten(gradients, out=self._gradient))
+        rates = [_rate(self.lr, *pair) for pair in zip(self.groups, shares or [1.0] * len(self.groups), strict=True)]
         with interrupts.held:
-            self.steps.add_(is_finite if unless is None else ~is_skipped)
-            self.skipped.count.add_(failed)
-            for number, (group, share) in enumerate(zip(self.groups, shares or [1.0] * len(self.groups), strict=True)):
-                lr, ratio = self.lr if group.own_lr is None else group.own_lr, group.rate_ratio * share
-                if isinstance(ratio, Tensor):
-                    self._step_group(number, lr * ratio, excesses[number], is_skipped)
-                elif share:
-                    self._step_group(number, lr if ratio == 1 else lr * ratio, excesses[number], is_skipped)
+            return self._take_step(rates, unless)
+
+    def _take_step(self, rates: list[Rate], unless: Tensor | None) -> Tensor:
+        norm = gradient_norm(self._gradient)
+        is_skipped = count_step(norm, self.steps, self.skipped.count, unless)
+        for group, (lr, factor) in zip(self.groups, rates, strict=True):
+            if lr is None:
+                continue
+            gradient = group.gradient
+            if self.max_grad_norm is not None:
+                own_norm = gradient_norm(gradient) if self.clip_each_group else norm
+                gradient = gradient / (own_norm / self.max_grad_norm).clamp_(min=1.0)
+            direction, mean, square = self.rule(gradient, group.mean, group.square)
+            weights = group.weights - lr * factor * (direction + group.weight_decay * group.weights)
+            for kept, new in ((group.weights, weights), (group.mean, mean), (group.square, square)):
+                kept.copy_(torch.where(is_skipped, kept, new))
         return norm
-
-    def _excesses(self, norm: Tensor) -> Sequence[Tensor | None]:
-        """What clipping divides each group's gradient by."""
-        if self.max_grad_norm is None:
-            return [None] * len(self.groups)
-        if self.clip_each_group:
-            return [(gradient_norm(group.gradient) / self.max_grad_norm).clamp_(min=1.0) for group in self.groups]
-        return [(norm / self.max_grad_norm).clamp_(min=1.0)] * len(self.groups)
-
-    def _step_group(self, number: int, lr: Tensor, excess: Tensor | None, failed: Tensor) -> None:
-        """Clipping divides the gradient by `excess`. If `failed`, nothing changes."""
-        group = self.groups[number]
-        gradient = group.gradient if excess is None else group.gradient / excess
-        direction, mean, square = self.rule(gradient, group.mean, group.square)
-        weights = group.weights - lr * (direction + group.weight_decay * group.weights)
-        for kept, new in ((group.weights, weights), (group.mean, mean), (group.square, square)):
-            kept.copy_(torch.where(failed, kept, new))
 
     def _flatten(self, tensors: Iterable[Tensor], out: Tensor | None = None) -> Tensor:
         """One tensor per parameter, end to end, each in the order of its parameter's memory."""
@@ -235,15 +225,22 @@ class Adam(Optimizer):
             parameters, lr, weight_decay=weight_decay, max_grad_norm=max_grad_norm, clip_each_group=clip_each_group
         )
         self.betas, self.eps = betas, eps
-        self._pieces = [[split_for_adam(flat) for flat in group[:4]] for group in self.groups]
 
     def without_gradient(self) -> list[Tensor]:
         """The parameters whose gradient has been 0 in every step so far. This reads the device."""
         return [p for p, square in zip(self.trained, self._views(self.square), strict=True) if not square.any()]
 
-    def _step_group(self, number: int, lr: Tensor, excess: Tensor | None, failed: Tensor) -> None:
-        weight_decay = self.groups[number].weight_decay
-        adam_step(self._pieces[number], self.steps, lr, self.betas, self.eps, weight_decay, excess, failed)
+    def _take_step(self, rates: list[Rate], unless: Tensor | None) -> Tensor:
+        groups = [AdamGroup(*x[:4], *rate, x.weight_decay) for x, rate in zip(self.groups, rates, strict=True)]
+        rule = AdamRule(*self.betas, self.eps, self.max_grad_norm or math.inf, self.clip_each_group)
+        return adam_step(groups, rule, self.steps, self.skipped.count, unless)
+
+
+def _rate(lr: Tensor, group: Group, share: float | Tensor) -> Rate:
+    lr = lr if group.own_lr is None else group.own_lr
+    if isinstance(share, Tensor):
+        return (lr * share).float(), group.rate_ratio
+    return lr if share else None, group.rate_ratio * share
 
 
 def _require_rates(lr: object, weight_decay: object) -> None:

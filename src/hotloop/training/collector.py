@@ -19,7 +19,6 @@ from hotloop.envs.base import check_start
 from hotloop.envs.border import Border
 from hotloop.envs.host import HostEnv
 from hotloop.errors import EnvError
-from hotloop.graphs.capture import Captured
 from hotloop.graphs.faults import Fault
 from hotloop.graphs.host_flag import HostFlag
 from hotloop.graphs.private import inference_mode
@@ -29,7 +28,7 @@ from hotloop.spaces.structure import category_counts
 from hotloop.system.seeds import Rng
 from hotloop.training.info_meter import InfoMeter
 from hotloop.training.meters import EpisodeTally, HostTally
-from hotloop.training.mode import Mode
+from hotloop.training.mode import Mode, repeat
 from hotloop.trees import Tree, tree_copy, tree_map
 
 
@@ -131,8 +130,8 @@ class Collector(DeviceModule):
         self._send_whether_plan_is_due()
 
     def take_steps(self, count: int) -> None:
-        if self.env.capturable and self._plan_is_due is None and isinstance(self.captured_step, Captured):
-            self.captured_step.repeat(count)
+        if self.env.capturable and self._plan_is_due is None:
+            repeat(self.captured_step, count)
         else:
             for _ in range(count):
                 self.step()

@@ -1,7 +1,6 @@
 """How functions over device tensors are run: captured or not, compiled or not, and with which kernels."""
 
 import functools
-import importlib
 import inspect
 import itertools
 import weakref
@@ -14,8 +13,10 @@ import torch
 from torch import nn
 
 from hotloop.graphs.capture import Capture, Captured, graph_type
+from hotloop.graphs.compiled import Compiled, require_compiler
 from hotloop.graphs.flags import deterministic_kernels, tf32_products
 from hotloop.graphs.frozen import FrozenValues
+from hotloop.graphs.shortcuts import takes_shortcuts
 from hotloop.nets.precision import Network, Precision, in_bfloat16
 
 
@@ -31,9 +32,12 @@ class Mode:
         deterministic: bool = False,
     ) -> None:
         if compiled:
-            _compiler().require_compiler(device)
+            require_compiler(device)
         self.device, self.graph_type, self.compiled = device, graph_type(capture), compiled
         self.precision, self.deterministic = precision, deterministic
+        self.joins_calls = compiled or (
+            bool(capture) and not takes_shortcuts(device)
+        )  # whether `repeat` gains anything
         self.graphs: list[Captured] = []
         self._networks = weakref.WeakSet[Network]()
         self._flags = functools.partial(_flags, precision, deterministic, self._networks)
@@ -50,7 +54,7 @@ class Mode:
         has_flags = self.precision != "float32" or self.deterministic
         frozen = []
         if self.compiled:
-            fn = _compiler().Compiled(fn, fixed_inputs, self._flags if has_flags else nullcontext, self.deterministic)
+            fn = Compiled(fn, fixed_inputs, self._flags if has_flags else nullcontext, self.deterministic)
             frozen.append(fn.frozen)
         elif has_flags:
             fn = self._flags()(fn)
@@ -81,6 +85,15 @@ class Mode:
             graph.release()
 
 
+def repeat(prepared: Callable[[], Any], times: int) -> None:
+    """Call what `Mode.prepare` gave `times` times, in as few launches as it can."""
+    if times > 1 and isinstance(prepared, Captured | Compiled):
+        prepared.repeat(times)
+    else:
+        for _ in range(times):
+            prepared()
+
+
 @contextmanager
 def _flags(precision: Precision, deterministic: bool, networks: Iterable[Network]) -> Iterator[None]:
     with ExitStack() as flags:
@@ -95,7 +108,3 @@ def _without_its_owner(method: MethodType) -> Callable[..., Any]:
     """The owner keeps the result, and a cycle would keep a dropped trainer's replay until a garbage collection."""
     function, owner = method.__func__, weakref.ref(method.__self__)
     return functools.wraps(function)(lambda *args: function(owner(), *args))
-
-
-def _compiler() -> Any:
-    return importlib.import_module("hotloop.graphs.compiled")  # torch's compiler takes seconds to import

@@ -1,7 +1,9 @@
 """The updater builds the agent, and runs the work that is due: each kind as one graph."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,8 +19,10 @@ from hotloop.settings import fill_defaults
 from hotloop.system.ranks import share_among
 from hotloop.system.seeds import seeded
 from hotloop.training.meters import Meter, Totals
-from hotloop.training.mode import Mode
+from hotloop.training.mode import Mode, repeat
 from hotloop.training.torch_optimizers import save_torch_optimizers_with, warn_of_unsaved_optimizers
+
+_LIST_ITERATOR: Any = type(iter([]))
 
 
 class Updater:
@@ -65,25 +69,27 @@ class Updater:
             schedule.follow(progress)
 
     def _run(self, due: Iterable[Work]) -> None:
-        for work in due:
+        for work, times in _in_runs(due):
             if work in self.prepared:
-                self._launch(work)
+                self._launch(work, times)
                 continue
             self._adopt_parts()
             meter = Meter(work, TrainingMode(self.agent))
             launch = meter if runs_on_host(work) else self.mode.prepare(meter)
             self.prepared[work] = meter, launch
             with _naming_lack_of_memory("An update does not fit in memory. Make the batch, or hidden, smaller."):
-                self._launch(work)
+                self._launch(work, times)
             warn_of_unsaved_optimizers(self.agent, self._named_as_unsaved)
 
-    def _launch(self, work: Work) -> None:
+    def _launch(self, work: Work, times: int) -> None:
         meter, launch = self.prepared[work]
-        launch()
-        heartbeat.beat()
-        meter.calls += 1
-        if meter.names:
-            self.updates += 1
+        at_once = times if self.mode.joins_calls and not runs_on_host(work) else 1
+        for _ in range(times // at_once):
+            repeat(launch, at_once)
+            heartbeat.beat()
+            meter.calls += at_once
+            if meter.names:
+                self.updates += at_once
 
     def _adopt_parts(self) -> None:
         """Tell the agent's parts what they cannot know. It is done again for each new kind of work, for later ones."""
@@ -94,6 +100,13 @@ class Updater:
         for module in self.agent.modules():
             if isinstance(module, Optimizer):
                 module.name_parameters(names)
+
+
+def _in_runs(due: Iterable[Work]) -> Iterator[tuple[Work, int]]:
+    """Each work, and how often in a row. A generator may act between its yields, so only a list is read ahead."""
+    if isinstance(due, list | _LIST_ITERATOR):
+        return ((work, len(list(run))) for work, run in itertools.groupby(due))
+    return zip(due, itertools.repeat(1))
 
 
 @contextmanager

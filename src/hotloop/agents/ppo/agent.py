@@ -23,8 +23,9 @@ from hotloop.contract import (
 from hotloop.errors import SettingError, warn
 from hotloop.graphs.faults import reward_fault
 from hotloop.graphs.state import Buffers
+from hotloop.kernels.fused import advantages
 from hotloop.kernels.shortcuts import where_wanted
-from hotloop.losses import clipped_surrogate, clipped_value_loss, generalized_advantages, td_loss
+from hotloop.losses import clipped_surrogate, clipped_value_loss, td_loss
 from hotloop.nets.distributions import ActionDistribution, only_legal
 from hotloop.nets.frames import push_frame
 from hotloop.nets.modes import eval_mode
@@ -149,13 +150,13 @@ class PPOAgent(Agent):
             self.optimizer.lr.fill_(linear(lr, 0, clock.total, began) if self.settings.lr_decay else lr)
 
     def due(self, clock: Clock) -> Iterator[Work]:
-        if self._rollout_is_full(clock):
-            yield self.prepare
-            for _ in range(self.settings.epochs):
-                yield self.shuffle
-                yield from [self.update] * len(self.order)
-            if self.kl_rules is not None:  # afterwards, so that the divergence shows only what the updates have done
-                yield self.measure_observations
+        if not self._rollout_is_full(clock):
+            return iter([])
+        epoch: list[Work] = [self.shuffle, *[self.update] * len(self.order)]
+        work: list[Work] = [self.prepare, *epoch * self.settings.epochs]
+        if self.kl_rules is not None:  # afterwards, so that the divergence shows only what the updates have done
+            work.append(self.measure_observations)
+        return iter(work)
 
     @torch.no_grad()
     def prepare(self) -> None:
@@ -166,7 +167,7 @@ class PPOAgent(Agent):
         value, next_value = self._values()
         ended = rows.terminated | rows.truncated | ~valid.roll(-self.num_envs)
         by_time = [x.view(-1, self.num_envs) for x in (rows.reward, value, next_value, rows.terminated, ended)]
-        advantage = generalized_advantages(*by_time, gamma=s.gamma, lam=s.gae_lambda).flatten()
+        advantage = advantages(*by_time, gamma=s.gamma, lam=s.gae_lambda).flatten()
         target = advantage + value
 
         old_value = controller.returns(value)  # what the critic itself gave, before its units move
