@@ -220,5 +220,7 @@ def test_a_checkpoint_holds_every_setting_as_it_was_resolved(name):
     assert saved == vars(run.agent.settings)
     means_something = ["huber_delta", "quantiles", "actor_keys", "critic_keys", "soft_temperature", "reward_scale"]
     means_something += ["execute", "dataset_share", "image_size", "augment", "encoder_lr", "backbone", "actor"]
+    means_something += ["reward_clip", "epsilon", "target_kl", "adaptive_kl", "value_clip", "minibatches"]
+    means_something += ["critic_hidden"]  # the actor's
     means_something += ["normalize_observations"] * (name == "dqn")
     assert all(key in means_something or key.endswith(("head", "encoder")) for key, x in saved.items() if x is None)

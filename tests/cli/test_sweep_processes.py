@@ -115,7 +115,7 @@ def test_a_signal_to_the_sweep_saves_its_runs(cli, capsys, fragile):
     before = psutil.Process().children()
     with pytest.raises(SystemExit, match="143"):
         main(f"sweep ppo {fragile} {PPO} --checkpoint-every 0 --seeds 0 1 --jobs 1 --run-dir s".split())
-    assert capsys.readouterr().err.endswith("To carry on: hotloop sweep --resume --run-dir s\n")
+    assert capsys.readouterr().err.endswith(f"To carry on: hotloop sweep --resume --run-dir s --trust {fragile}\n")
     assert "Saved 20 steps" in Path("s/seed-0/output.log").read_text() and not Path("s/seed-1").exists()
     assert "| 2 unfinished" in cli("table s").out and psutil.Process().children() == before
 

@@ -246,7 +246,7 @@ def test_the_command_line_trains_and_evaluates_an_id(tasks, tmp_path, capsys):
 def test_bad_ids_name_their_cause(tasks, monkeypatch):
     with pytest.raises(EnvError, match=r"no task 'mjlab-wolk'\. The nearest ids are Mjlab-Walk"):
         make_env("mjlab-wolk", device="cpu")
-    with pytest.raises(EnvError, match="No module named 'no_such_tasks'"):
+    with pytest.raises(EnvError, match="no module 'no_such_tasks'"):
         make_env(f"no_such_tasks:{TASK}", device="cpu")
     with pytest.raises(SettingError, match="at most 1,048,576"):
         make_env(TASK, 10**9, "cpu")

@@ -7,7 +7,7 @@ from toys import assert_same, gradient_error, small_dqn, trainer
 
 import hotloop as hl
 from hotloop.errors import CompileError
-from hotloop.graphs import compiled
+from hotloop.graphs import compiled, inductor
 from hotloop.graphs.capture import Captured
 from hotloop.testing.agreement import count_graphs, graphs_for
 from hotloop.testing.recorded import Recorded
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("as_on_card")
 @pytest.fixture
 def without_inductor(monkeypatch):
     """Runs the graphs that Inductor would be given, which takes a second instead of a minute."""
-    monkeypatch.setattr(compiled, "compile_fx", lambda graph, *_: graph)
+    monkeypatch.setattr(inductor, "compile_fx", lambda graph, *_: graph)
 
 
 def cases_with(*usual):
@@ -65,7 +65,7 @@ def test_that_comparison_sees_a_gradient_that_is_a_hundredth_too_large(monkeypat
         graph.recompile()
         return graph
 
-    monkeypatch.setattr(compiled, "compile_fx", miscompile)
+    monkeypatch.setattr(inductor, "compile_fx", miscompile)
     with pytest.raises(AssertionError, match="gradient_error"):
         assert_compiled_agrees_with_eager("ppo", torch.device("cpu"), tmp_path)
 
@@ -104,7 +104,7 @@ def test_tf32_is_on_for_every_compiled_launch_and_off_for_the_compiler(monkeypat
         compiling.add(matmul.allow_tf32)  # as Inductor reads it, which raises while the newer flag is set
         return lambda *inputs: (launching.add(matmul.fp32_precision), graph(*inputs))
 
-    monkeypatch.setattr(compiled, "compile_fx", compile_fx)
+    monkeypatch.setattr(inductor, "compile_fx", compile_fx)
     trained("dqn", device, compile=True, precision="tf32", capture=graphs_for(device))
     assert (compiling, launching) == ({False}, {"tf32"}) and matmul.fp32_precision != "tf32"
 
@@ -142,7 +142,7 @@ def test_inductor_generates_cuda_kernels_that_build_for_an_h100(name, monkeypatc
         return graph
 
     generated, operations = [], []
-    monkeypatch.setattr(compiled, "compile_fx", generate)
+    monkeypatch.setattr(inductor, "compile_fx", generate)
     trained(name, "cpu", compile=True)
     assert 0 < sum(each.triton_launches + each.library_calls for each in generated) < sum(operations) / 2
 

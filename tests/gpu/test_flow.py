@@ -48,6 +48,7 @@ def test_a_chunk_is_searched_for_only_when_a_row_needs_one(device, as_on_card, e
     assert searches == 29 + 2  # the first episode ends 4 steps into its 29th chunk, and the next begins a new one
 
 
+@pytest.mark.filterwarnings("ignore:encoder_lr=0 freezes")
 @pytest.mark.parametrize("changes", [{}, {"encoder_lr": 0}], ids=["learning", "frozen"])
 def test_cameras_are_framed_and_encoded_inside_the_graphs(device, as_on_card, changes):
     env = partial(Anything, NESTED, Box(-1, 1, (2,)), lambda obs, action: action[0])
@@ -61,7 +62,7 @@ def test_cameras_are_framed_and_encoded_inside_the_graphs(device, as_on_card, ch
     assert_same(run(graphs_for(device)), run(False))
 
 
-@pytest.mark.filterwarnings("ignore:.*It is undone")
+@pytest.mark.filterwarnings("ignore:.*The step is undone")
 def test_trials_are_the_same_captured_eager_and_resumed(device, as_on_card, monkeypatch, tmp_path):
     monkeypatch.setattr("hotloop.agents.fmq.trials.FITTING_UPDATES", 2)
     monkeypatch.setattr(hl.envs.Pendulum, "time_limit", 3)

@@ -62,7 +62,7 @@ def test_the_self_check_notices_a_wrong_kernel(monkeypatch):
 def test_falling_back_to_plain_torch_is_announced(monkeypatch):
     monkeypatch.setitem(sys.modules, "hotloop.kernels.cpu", None)
     with pytest.warns(HotloopWarning, match="Numba kernels cannot be used.*plain torch"):
-        assert package.kernels_for.__wrapped__(CPU) is reference
+        assert package._checked_kernels.__wrapped__(CPU) is reference
 
 
 def triton_check(*args, interpret):

@@ -36,17 +36,23 @@ def interpret():
     print("agreed at", len(SIZES), "sizes")
 
 
-def compile_for(architecture):
+def compile_instead_of_launching(architecture):
     """Triton's own launch path binds, specialises and compiles each kernel, for a card that is only named."""
     target, compiled = GPUTarget("cuda", architecture, 32), set()
     card = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
     triton.runtime.driver.set_active(card)
 
     def compile_instead(kernel, *args, **options):
-        assert launch(kernel, *args, **options | {"warmup": True}).asm["cubin"]
+        built = launch(kernel, *args, **options | {"warmup": True})
+        assert built.asm["cubin"] and built.metadata.shared <= 96 * 1024  # the least that a card since 2020 has
         compiled.add(kernel.__name__)
 
     launch, triton.JITFunction.run = triton.JITFunction.run, compile_instead
+    return compiled
+
+
+def compile_for(architecture):
+    compiled = compile_instead_of_launching(architecture)
     for size in (SIZES[0], SIZES[-1]):
         exercise(cuda, CPU, *size)
     print(*sorted(compiled))

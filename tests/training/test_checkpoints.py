@@ -49,6 +49,9 @@ def test_runs_resumed_in_a_new_process_equal_the_unbroken_ones(tmp_path):
     for name, run in unbroken.items():
         run.save(tmp_path / "unbroken")
         ours, theirs = archive.Archive(tmp_path / name), archive.Archive(tmp_path / "unbroken")
+        for each in (ours, theirs):
+            row = each.manifest["trainer"]["latest_row"]
+            each.manifest["trainer"]["latest_row"] = {key: x for key, x in row.items() if "second" not in key}
         assert ours.manifest["trainer"] == theirs.manifest["trainer"]
         for group in ("policy", "rank0"):
             assert_same(ours.read(group), theirs.read(group))

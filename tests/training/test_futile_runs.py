@@ -105,7 +105,7 @@ def own(agent):
 
 @pytest.mark.parametrize("mode", [{"capture": Recorded}, {"compile": True}])
 def test_a_python_float_that_is_scheduled_in_a_recorded_loss_is_named(mode, monkeypatch):
-    monkeypatch.setattr("hotloop.graphs.compiled.compile_fx", lambda graph, *_: graph)
+    monkeypatch.setattr("hotloop.graphs.inductor.compile_fx", lambda graph, *_: graph)
     with pytest.warns(hl.HotloopWarning, match=r"self\.weight has gone from .*Scheduled\.loss") as caught:
         trainer(CARTPOLE, own(Scheduled), log_every=20, **mode).train(100)
     assert len(caught) == 1

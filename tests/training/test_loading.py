@@ -92,7 +92,7 @@ def test_every_option_is_restored_and_can_be_changed(tmp_path):
     load = partial(hl.Trainer.load, tmp_path / "saved", run_dir=tmp_path)
     assert load()._options() == first | UNSET
     for name, (_, other) in OPTIONS.items():
-        assert load(**{name: other})._options() == first | {"eval_env": None, name: other}
+        assert load(**{name: other})._options() == first | UNSET | {name: other}
     with pytest.raises(SettingError, match="begins a new run"):
         load(start_from=tmp_path / "saved")
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @contextmanager
-def tf32_products() -> Iterator[None]:
+def products_in(precision: Literal["tf32", "ieee"]) -> Iterator[None]:
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
     try:
         yield
     finally:

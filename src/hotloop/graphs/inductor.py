@@ -35,17 +35,23 @@ class FusedProgram:
     """`needed_later` holds the storages that the caller reads. Other intermediate results need not be written."""
 
     def __init__(self, name: str, tape: list[Operation], needed_later: set[int], deterministic: bool) -> None:
-        options = _OPTIONS | {"deterministic": deterministic}
+        self.name, self.options = name, _OPTIONS | {"deterministic": deterministic}
         self.parts: list[Callable[[], object]] = []
         for stretch in reversed(stretches(tape)):
             needed_later |= storages([operation[1:] for operation in stretch.after])
             work = [operation for operation in stretch.fused if not operation.is_view]
             if len(work) < _WORTH_FUSING:
-                middle = [operation.repeater() for operation in work]
+                middle = [self.leave_unfused(operation) for operation in work]
             else:
-                middle = [_fuse(name, options, *_as_graph(stretch.fused, needed_later))]
-            self.parts[:0] = [*(x.repeater() for x in stretch.before), *middle, *(x.repeater() for x in stretch.after)]
+                middle = [self.fuse(*_as_graph(stretch.fused, needed_later))]
+            self.parts[:0] = [*map(self.leave_unfused, stretch.before), *middle, *map(self.leave_unfused, stretch.after)]
             needed_later |= storages([operation[1:] for operation in stretch.before + work])
+
+    def leave_unfused(self, operation: Operation) -> Callable[[], object]:
+        return operation.repeater()
+
+    def fuse(self, graph: fx.GraphModule, inputs: list[Tensor]) -> Callable[[], object]:
+        return _fuse(self.name, self.options, graph, inputs)
 
     def __call__(self, times: int = 1) -> None:
         for _ in range(times):

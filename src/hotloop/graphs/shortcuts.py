@@ -14,6 +14,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _rehearsing = ContextVar("rehearsing", default=False)
+_borrowing_kernels = ContextVar("borrowing kernels", default=False)
 
 
 @contextmanager
@@ -24,6 +25,21 @@ def as_on_a_card() -> Iterator[None]:
         yield
     finally:
         _rehearsing.reset(token)
+
+
+@contextmanager
+def with_a_cards_kernels() -> Iterator[None]:
+    """The same, and it even gets the Triton kernels. The caller must keep them from being launched."""
+    token = _borrowing_kernels.set(True)
+    try:
+        with as_on_a_card():
+            yield
+    finally:
+        _borrowing_kernels.reset(token)
+
+
+def borrows_a_cards_kernels() -> bool:
+    return _borrowing_kernels.get()
 
 
 def takes_shortcuts(device: torch.device) -> bool:

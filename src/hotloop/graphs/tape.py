@@ -50,6 +50,12 @@ class Operation(NamedTuple):
     def memory(self) -> set[int]:
         return storages(self[1:])
 
+    @property
+    def copies_when_repeated(self) -> int:
+        """A result that the operation allocates must be copied to where the first one was."""
+        is_fill = getattr(self.function, "overloadpacket", None) in _FILLS
+        return 0 if is_fill else len(storages(self.result) - storages(self[1:3]))
+
     def repeater(self) -> Callable[[], object]:
         """A function that does it again, into the same memory."""
         function, args, kwargs, result = self
@@ -58,9 +64,7 @@ class Operation(NamedTuple):
         call: Callable[[], Tree] = partial(function, *args, **kwargs)
         if function is aten.mkldnn_rnn_layer.default and result[-1] is not None:
             call = torch.inference_mode(False)(call)  # which turns gradients on
-        if storages(result) <= storages((args, kwargs)):
-            return call
-        return lambda: tree_map(refill, result, call())
+        return (lambda: tree_map(refill, result, call())) if self.copies_when_repeated else call
 
 
 class Tracer(Guard):

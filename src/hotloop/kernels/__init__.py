@@ -1,6 +1,7 @@
 """Every fast path, each beside its plain-torch reference.
 
 The replay's kernels are written three times: in Triton for CUDA, in Numba for the CPU, and in plain torch.
+So are those for networks, Adam and advantages, with C++ for the CPU. `fused.py` chooses among those.
 """
 
 import functools
@@ -11,6 +12,7 @@ import torch
 
 from hotloop.errors import warn
 from hotloop.graphs.cuda import NO_TRITON_ON_WINDOWS
+from hotloop.graphs.shortcuts import borrows_a_cards_kernels
 from hotloop.kernels import reference
 from hotloop.kernels.layout import Kernels
 from hotloop.kernels.selfcheck import disagreement
@@ -18,9 +20,13 @@ from hotloop.kernels.selfcheck import disagreement
 _NAMES = {"cuda": "Triton", "cpu": "Numba", "reference": "plain torch"}
 
 
-@functools.cache
 def kernels_for(device: torch.device) -> Kernels:
     """The fastest back end that works on `device`. Falling back to plain torch brings one warning."""
+    return importlib.import_module("hotloop.kernels.cuda") if borrows_a_cards_kernels() else _checked_kernels(device)
+
+
+@functools.cache
+def _checked_kernels(device: torch.device) -> Kernels:
     if device.type not in ("cuda", "cpu"):
         return reference
     try:

@@ -32,7 +32,6 @@ ONE_PROGRAM_ROWS = 32  # a write this small does all its phases in one launch
 take, put = reference.take, reference.put  # each field is already one launch
 
 
-@opaque
 def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
     rows = len(uniforms)
     indices, weights = uniforms.new_empty(rows, dtype=torch.int64), tree.leaves.new_empty(rows)
@@ -43,7 +42,6 @@ def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[
     return indices, weights
 
 
-@opaque
 def draw_uniform(lanes: Lanes, uniforms: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
     rows, running = len(uniforms), lanes.counts.cumsum(0)
     results = uniforms.new_empty(rows, dtype=torch.int64), lanes.rewards.new_empty(rows)
@@ -52,7 +50,6 @@ def draw_uniform(lanes: Lanes, uniforms: Tensor, empty: Tensor) -> tuple[Tensor,
     return results
 
 
-@opaque
 def write(
     tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
 ) -> None:
@@ -69,7 +66,6 @@ def write(
     _launch(_sum_top, 1, layout.FAN_OUT, tree.leaves, tree.sums, len(tree.leaves), len(tree.starts), tree.starts)
 
 
-@opaque
 def append(lanes: Lanes, tree: SumTree | None, ending: Ending, stack: int, bad: Tensor) -> tuple[Tensor, Tensor]:
     rows = len(lanes.heads)
     slots, leaves = lanes.heads.new_empty((1 + stack) * rows), lanes.rewards.new_empty((1 + stack) * rows)
@@ -80,7 +76,6 @@ def append(lanes: Lanes, tree: SumTree | None, ending: Ending, stack: int, bad: 
     return slots[:rows], slots[rows : 2 * rows]
 
 
-@opaque
 def look_ahead(lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
     rows = len(indices)
     results = lanes.rewards.new_empty(rows), lanes.rewards.new_empty(rows), torch.empty_like(indices)
@@ -89,9 +84,14 @@ def look_ahead(lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tupl
 
 
 def _launch(kernel: Any, rows: int, rows_per_program: int, *args: Any) -> None:
-    with torch.cuda.device_of(args[0]):
-        # Fused multiply-adds would round differently from the other back ends.
-        kernel[(triton.cdiv(rows, rows_per_program),)](*args, rows, rows_per_program, enable_fp_fusion=False)
+    """Only the launch is opaque. Results are allocated outside it, so a compiled step need not copy them."""
+
+    def launch(*args: Any) -> None:
+        with torch.cuda.device_of(args[0]):
+            # Fused multiply-adds would round differently from the other back ends.
+            kernel[(triton.cdiv(rows, rows_per_program),)](*args, rows, rows_per_program, enable_fp_fusion=False)
+
+    opaque(launch)(*args)
 
 
 @triton.jit

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from hotloop.errors import SettingError, warn
+from hotloop.graphs import heartbeat
+from hotloop.graphs.flags import products_in
 from hotloop.graphs.guard import runs_plainly
 from hotloop.graphs.private import is_ordinary
+from hotloop.graphs.shortcuts import borrows_a_cards_kernels
 from hotloop.kernels.adam import AdamGroup, AdamRule, plain_adam_step
-from hotloop.kernels.fused_check import FusedKernels, disagreement
+from hotloop.kernels.fused_check import FusedKernels, disagreement, mlp_disagreement
 from hotloop.kernels.mlp import MOST_LAYERS, Architecture, fused_mlp, parameter_shapes, plain_mlp
 from hotloop.kernels.shortcuts import in_pieces
 from hotloop.losses import generalized_advantages
@@ -21,28 +24,43 @@ from hotloop.losses import generalized_advantages
 SWITCH = "HOTLOOP_FUSED"
 
 
-@functools.cache
 def fused_kernels(device: torch.device) -> FusedKernels | None:
     """None where plain torch must do. Unless that was asked for, it brings one warning."""
+    return importlib.import_module("hotloop.kernels.fused_cuda") if borrows_a_cards_kernels() else _checked(device)
+
+
+@functools.cache
+def _checked(device: torch.device) -> FusedKernels | None:
     if (wanted := os.environ.get(SWITCH) or "1") not in ("0", "1"):
         raise SettingError(f"{SWITCH} is {wanted!r}. Set it to 0 for plain torch, or to 1 for the fused kernels.")
     if wanted == "0" or device.type not in ("cpu", "cuda"):
         return None
+    name = f"hotloop.kernels.fused_{device.type}"
+    works = _passes(lambda: disagreement(importlib.import_module(name), device), "networks and Adam run", device)
+    return importlib.import_module(name) if works else None
+
+
+@functools.cache
+def _works_for(kernels: FusedKernels, architecture: Architecture, device: torch.device) -> bool:
+    """Triton builds other code for each network, so each is checked."""
+    check = functools.partial(mlp_disagreement, kernels, architecture, device)
+    return _passes(check, f"the network of widths {architecture.widths} runs", device)
+
+
+def _passes(check: Callable[[], str | None], what_runs: str, device: torch.device) -> bool:
     try:
-        kernels: FusedKernels = importlib.import_module(f"hotloop.kernels.fused_{device.type}")
         # A new thread is outside whatever the first call may be inside: a guard, inference mode or a backward pass.
-        with ThreadPoolExecutor(1) as thread:
-            wrong = thread.submit(disagreement, kernels, device).result()
-        if wrong is None:
-            return kernels
+        with heartbeat.resting(), products_in("ieee"), ThreadPoolExecutor(1) as thread:
+            if (wrong := thread.submit(check).result()) is None:
+                return True
         problem = f"Their {wrong} differ from torch's."
     except Exception as error:  # a missing package, compiler or driver feature: each has its own error type
         problem = str(error) or type(error).__name__
     warn(
-        f"The fused kernels cannot be used on {device}, so networks and Adam run on plain torch, with the same "
-        f"results but slower. {problem} {SWITCH}=0 chooses plain torch without this message."
+        f"The fused kernels cannot be used on {device}, so {what_runs} on plain torch, with the same results but "
+        f"slower. {problem} {SWITCH}=0 chooses plain torch without this message."
     )
-    return None
+    return False
 
 
 def mlp(
@@ -61,7 +79,9 @@ def kernels_for_mlp(architecture: Architecture, rows: int, device: torch.device)
     if architecture.activation is None or len(architecture.widths) > MOST_LAYERS + 1 or 0 in architecture.widths:
         return None
     kernels = fused_kernels(device)
-    return kernels if kernels is not None and kernels.suits_mlp(architecture, rows) else None
+    if kernels is None or not kernels.suits_mlp(architecture, rows):
+        return None
+    return kernels if device.type == "cpu" or _works_for(kernels, architecture, device) else None
 
 
 def _is_covered(architecture: Architecture, parameters: Sequence[Tensor], x: Tensor) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 
 from hotloop.graphs.capture import Capture, Captured, graph_type
 from hotloop.graphs.compiled import Compiled, require_compiler
-from hotloop.graphs.flags import deterministic_kernels, tf32_products
+from hotloop.graphs.flags import deterministic_kernels, products_in
 from hotloop.graphs.frozen import FrozenValues
 from hotloop.graphs.shortcuts import takes_shortcuts
 from hotloop.nets.precision import Network, Precision, in_bfloat16
@@ -98,7 +98,7 @@ def repeat(prepared: Callable[[], Any], times: int) -> None:
 def _flags(precision: Precision, deterministic: bool, networks: Iterable[Network]) -> Iterator[None]:
     with ExitStack() as flags:
         if precision != "float32":
-            flags.enter_context(tf32_products() if precision == "tf32" else in_bfloat16(list(networks)))
+            flags.enter_context(products_in("tf32") if precision == "tf32" else in_bfloat16(list(networks)))
         if deterministic:
             flags.enter_context(deterministic_kernels())
         yield

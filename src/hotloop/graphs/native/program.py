@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -43,8 +44,9 @@ class NativeProgram:
         work += [self.ahead.last_loop()] if self.ahead else []
         self.left_to_python = [part for part in work if isinstance(part, Operation)]
         self.parts: list[Callable[[], object]] = []
-        for is_native, parts in itertools.groupby(_built(work), lambda part: isinstance(part, Call)):
-            self.parts += [_Calls(list(parts))] if is_native else [part.repeater() for part in parts]  # type: ignore[arg-type, union-attr]
+        for is_native, run in itertools.groupby(_built(work), lambda part: isinstance(part, Call)):
+            parts: list[Any] = list(run)
+            self.parts += [_Calls(parts)] if is_native else [part.repeater() for part in parts]
 
     def __call__(self, times: int = 1) -> None:
         while times:
