@@ -1,4 +1,4 @@
-"""The GPU suite and every GPU benchmark, in three stages of at most eight minutes each.
+"""The GPU suite and every GPU benchmark, in four stages of at most eight minutes each.
 
 Each part runs in a process of its own, and writes NAME.md into FOLDER as it goes. report.md joins them.
 This file imports only Python's own modules, so that it starts whatever else is missing.
@@ -54,6 +54,10 @@ STAGES = {
         "precision": Part("gpu_comparisons:precision", 120),
         "update": Part("gpu_comparisons:update", 80),
         "replay": Part("gpu_comparisons:replay", 60),
+    },
+    "many-runs": {
+        "together": Part("gpu_together:uncompiled", 170),
+        "together-compiled": Part("gpu_together:compiled", 300),
     },
 }
 PARTS = {name: part for parts in STAGES.values() for name, part in parts.items()}

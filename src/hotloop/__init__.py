@@ -10,7 +10,7 @@ from hotloop.io.metrics import load_metrics
 from hotloop.optim import Adam
 from hotloop.policies import Evaluation, Policy, evaluate, import_sample_factory, load_policy, record
 from hotloop.replay import Hindsight, PrioritizedReplay, TransitionReplay
-from hotloop.training import Learner, Trainer
+from hotloop.training import Learner, Trainer, train_together
 
 __version__ = "0.1.0"
 
@@ -49,5 +49,6 @@ __all__ = [
     "record",
     "runtime",
     "spaces",
+    "train_together",
     "values",
 ]

@@ -79,6 +79,14 @@ class CompileError(HotloopError, RuntimeError):
     """A step cannot be compiled on this machine."""
 
 
+class FailedRunsError(HotloopError, RuntimeError):
+    """Some of the runs that trained together have failed. `failures` has the error of each, by its place among them."""
+
+    def __init__(self, message: str, failures: dict[int, Exception] | None = None) -> None:
+        super().__init__(message)
+        self.failures = failures or {}
+
+
 class HotloopWarning(UserWarning):
     """The category of every warning that hotloop gives."""
 

@@ -1,6 +1,7 @@
 """What only several cards, or another platform, can show: here, the order of the calls that reach torch."""
 
 import atexit
+import functools
 import signal
 import sys
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import distributed
-from toys import small_dqn, trainer
+from toys import Walk, small_dqn, trainer
 
 import hotloop as hl
 from hotloop.errors import CaptureError, CompileError, DeviceError, EnvError, RankError
@@ -18,6 +19,8 @@ from hotloop.graphs.capture import Captured
 from hotloop.graphs.guard import Guard
 from hotloop.system import ranks
 from hotloop.system.devices import resolve_device
+from hotloop.training.signals import Signals
+from hotloop.training.turns import Entrant, take_turns
 
 SECOND_CARD = torch.device("cuda", 1)
 
@@ -161,6 +164,117 @@ def test_closing_a_trainer_frees_its_graphs(fake):
     run.engine.mode.graphs.append(captured_on_the_second_card(fake))
     run.close()
     assert fake.names()[-2:] == ["synchronize", "reset"]
+
+
+class FakeStream:
+    """Its work takes `lag` looks at an event before it is done."""
+
+    def __init__(self, fake, index):
+        self.fake, self.index, self.awaited, self.lag, self.is_broken = fake, index, [], 0, False
+
+    def wait_stream(self, other):
+        self.awaited.append(other)
+
+    def synchronize(self):
+        self.fake.calls.append(("wait", self))
+        self.fail_if_broken()
+
+    def fail_if_broken(self):
+        if self.is_broken:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+
+class FakeEvent:
+    stream, looks = None, 0
+
+    def record(self, stream):
+        self.stream, self.looks = stream, stream.lag
+        stream.fail_if_broken()
+
+    def query(self):
+        if self.stream is not None:
+            self.stream.fail_if_broken()
+        self.looks -= 1
+        return self.looks < 0
+
+
+@pytest.fixture
+def streams(fake, monkeypatch):
+    """The stack of current streams, whose first is the caller's."""
+    stack = [FakeStream(fake, 1)]
+
+    @contextmanager
+    def stream(stream):
+        stack.append(stream)
+        try:
+            yield
+        finally:
+            stack.pop()
+
+    monkeypatch.setattr(torch.cuda, "Stream", lambda index: FakeStream(fake, index))
+    monkeypatch.setattr(torch.cuda, "stream", stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stack[-1])
+    monkeypatch.setattr(torch.cuda, "Event", FakeEvent)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(cuda_graphs, "_stream", functools.cache(cuda_graphs._stream))
+    return stack
+
+
+def in_turns_on_the_second_card(*works, env="hotloop/CartPole-v1"):
+    """Each work is a generator that stands for a trainer's turns. Gives the errors."""
+    trainers = [trainer(env, small_dqn()) for _ in works]
+    for each in trainers:
+        each.device = SECOND_CARD
+    return take_turns([Entrant(*pair, 0) for pair in zip(trainers, works, strict=True)], Signals(), False)
+
+
+def test_each_run_has_a_stream_of_its_own_and_the_host_waits_for_none_while_another_can_be_fed(fake, streams):
+    def work(name, lag):
+        for _ in range(3):
+            streams[-1].lag = lag
+            fake.calls.append((name, streams[-1]))
+            yield 0
+
+    assert not in_turns_on_the_second_card(work("slow", 100), work("quick", 1))
+    assert fake.names() == ["slow", "quick", "quick", "quick", "slow", "slow", "wait", "wait"]
+    slow, quick = ({stream for name, stream in fake.calls if name == own} for own in ("slow", "quick"))
+    assert len(slow) == len(quick) == 1 and slow | quick == {stream for _, stream in fake.calls[-2:]}
+    assert len({*slow, *quick, *streams}) == 3 and not cuda_graphs._lanes
+    assert all(stream.awaited == streams and stream.index == 1 for stream in slow | quick)
+
+
+def test_a_warm_up_on_the_shared_stream_comes_after_the_work_of_every_run(fake, streams):
+    lanes = []
+
+    def work(warms_up):
+        lanes.append(streams[-1])
+        yield 0
+        if warms_up:
+            Captured(lambda: lanes.append(streams[-1]), device=SECOND_CARD)()
+
+    assert not in_turns_on_the_second_card(work(True), work(False))
+    first, second, side = lanes
+    assert {first, second} <= set(side.awaited) and first.awaited[-1] is side and side not in second.awaited
+
+
+def test_a_simulator_with_streams_of_its_own_stays_on_the_callers_stream(fake, streams):
+    seen = []
+
+    def work():
+        yield seen.append(streams[-1]) or 0
+
+    assert not in_turns_on_the_second_card(work(), env=Walk(1, "cpu")) and seen == streams
+
+
+def test_after_a_fault_of_the_card_each_run_still_comes_to_its_own_end(fake, streams):
+    def work():
+        streams[-1].is_broken = True
+        yield 0
+        streams[-1].fail_if_broken()
+
+    errors = in_turns_on_the_second_card(work(), work())
+    assert ["device-side assert" in str(errors[place]) for place in range(2)] == [True, True]
+    assert not cuda_graphs._lanes and len(streams) == 1
 
 
 def test_two_ranks_on_one_card_are_refused_before_nccl_starts(fake, join):

@@ -96,7 +96,7 @@ class RunOptions:
     seed: WholeNumber = 0
     """Seeds the weights, the environments and every draw."""
     seeds: tuple[int, ...] | None = None
-    """Run each of these seeds in turn, and end with a table."""
+    """Run each of these seeds, in turn or on CUDA side by side, and end with a table."""
     run_dir: Path | None = None
     """Where the record, the metrics and the checkpoint go. None makes a new folder under runs/."""
     resume: bool = False

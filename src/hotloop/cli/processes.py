@@ -1,4 +1,4 @@
-"""Running a sweep's jobs side by side, each in a process of its own."""
+"""Running a sweep's jobs side by side, each in a process of its own, or on CUDA in one process for each card."""
 
 import os
 import signal
@@ -15,9 +15,12 @@ import tomli_w
 import torch
 
 from hotloop.cli.reporting import WARNING
+from hotloop.cli.shared_cards import MOST_ON_A_CARD, QUEUES, cards_for
 from hotloop.cli.sweep_plan import Job
+from hotloop.envs.mjlab import is_mjlab_id
+from hotloop.envs.variants import is_on_the_device
 from hotloop.io.disk import cause_and_remedy
-from hotloop.reports.results import OUTPUT_FILE
+from hotloop.reports.results import OUTPUT_FILE, RESULT_FILE
 from hotloop.reports.text import counted
 from hotloop.system.cores import usable_cores
 from hotloop.system.own_code import original_path
@@ -39,25 +42,33 @@ class Ending(NamedTuple):
 
 
 def runs_at_once(jobs: Sequence[Job]) -> int:
+    if cards := _cards_to_share(jobs):
+        return cards * MOST_ON_A_CARD
     return max(1, usable_cores() // max(job.config["threads"] for job in jobs))
 
 
 def run_in_processes(jobs: Sequence[Job], at_once: int, on_end: Callable[[Ending], None]) -> None:
     """Call `on_end` for each job as it ends. A signal stops and saves those that run, and is then raised."""
-    waiting, running, signals, cards = deque(jobs), list[_Process](), Signals(), _cards()
+    processes = min(at_once, _cards_to_share(jobs) or at_once)
+    size = -(-at_once // processes)
+    waiting = deque(jobs[start : start + size] for start in range(0, len(jobs), size))
+    running, signals, cards = list[_Process](), Signals(), _cards()
     with signals.caught(saves=True), _suspending_together(running):
         try:
             while (waiting or running) and not signals.received:
-                if waiting and len(running) < at_once:
-                    job = waiting.popleft()
+                if waiting and len(running) < processes:
+                    group = waiting.popleft()
                     try:
-                        running.append(_Process(job, _least_busy(cards, job, running)))
+                        running.append(_Process(group, _least_busy(cards, group[0], running)))
                     except OSError as error:
-                        on_end(Ending(job, f"It could not be started: {cause_and_remedy(error)}", []))
+                        if len(group) == 1:
+                            on_end(Ending(group[0], f"It could not be started: {cause_and_remedy(error)}", []))
+                        else:
+                            waiting += _halves(group)
                 elif ended := next((process for process in running if process.has_ended()), None):
                     running.remove(ended)
                     ended.close()
-                    on_end(ended.ending())
+                    waiting += _settle(ended, on_end)
                 else:
                     time.sleep(_SECONDS_BETWEEN_LOOKS)
         finally:
@@ -65,23 +76,55 @@ def run_in_processes(jobs: Sequence[Job], at_once: int, on_end: Callable[[Ending
     signals.leave()
 
 
+def _settle(process: "_Process", on_end: Callable[[Ending], None]) -> list[Sequence[Job]]:
+    """Gives the groups to start again. Halving them soon leaves the run that breaks its process by itself."""
+    is_shared = len(process.jobs) > 1
+    cut_short = [job for job in process.jobs if is_shared and not (job.folder / RESULT_FILE).exists()]
+    for job in process.jobs:
+        if job not in cut_short:
+            on_end(process.ending(job))
+    if cut_short:
+        say(f"{counted(len(cut_short), 'run')} on a shared card ended early, and will go on in smaller groups.")
+    return _halves(cut_short)
+
+
+def _halves(jobs: Sequence[Job]) -> list[Sequence[Job]]:
+    return [half for half in (jobs[::2], jobs[1::2]) if half]
+
+
+def _cards_to_share(jobs: Sequence[Job]) -> int:
+    """0 if each job is better off in its own process, as a simulator on the host is: it needs a core."""
+    devices = {job.config.get("device", "auto") for job in jobs}
+    return len(cards_for(*devices)) if len(devices) == 1 and all(map(_stays_on_the_device, jobs)) else 0
+
+
+def _stays_on_the_device(job: Job) -> bool:
+    if (env := job.config.get("env", "None")) == "None":
+        return "dataset" in job.config
+    return is_on_the_device(env) and not is_mjlab_id(env)
+
+
 class _Process:
     """It leads a group of its own. So Ctrl-C does not reach its simulators before it has saved their state, and
     whatever it leaves behind can be found.
     """
 
-    def __init__(self, job: Job, card: str | None) -> None:
-        self.job, self.card = job, card
-        variables = os.environ | dict.fromkeys(_THREAD_LIMITS, str(job.config["threads"]))
+    def __init__(self, jobs: Sequence[Job], card: str | None) -> None:
+        self.jobs, self.card = jobs, card
+        variables = dict([QUEUES] if len(jobs) > 1 else []) | dict(os.environ)
+        variables |= dict.fromkeys(_THREAD_LIMITS, str(max(job.config["threads"] for job in jobs)))
         variables |= {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "PYTHONFAULTHANDLER": "1"}
         variables["PYTHONPATH"] = os.pathsep.join(original_path())  # so that it finds what this process finds
         if card is not None:
             variables["CUDA_VISIBLE_DEVICES"] = card
-        job.folder.mkdir(parents=True, exist_ok=True)
-        with (job.folder / OUTPUT_FILE).open("ab") as output:
-            self._start_of_output = output.tell()
+        self._starts_of_output = {}
+        for job in jobs:
+            job.folder.mkdir(parents=True, exist_ok=True)
+            with (job.folder / OUTPUT_FILE).open("ab") as output:
+                self._starts_of_output[job.folder] = output.tell()
+        with (jobs[0].folder / OUTPUT_FILE).open("ab") as output:
             self._popen = subprocess.Popen(
-                [*WORKER, job.folder, tomli_w.dumps(job.config)],
+                [*WORKER, *(part for job in jobs for part in (str(job.folder), tomli_w.dumps(job.config)))],
                 stdin=subprocess.PIPE,  # which the worker watches, to learn that this process has gone
                 stdout=output,
                 stderr=output,
@@ -107,15 +150,15 @@ class _Process:
         self._popen.kill()
         self._popen.communicate()
 
-    def ending(self) -> Ending:
+    def ending(self, job: Job) -> Ending:
         warnings, last_line = [], ""
-        with suppress(OSError), (self.job.folder / OUTPUT_FILE).open("rb") as output:
-            output.seek(self._start_of_output)
+        with suppress(OSError), (job.folder / OUTPUT_FILE).open("rb") as output:
+            output.seek(self._starts_of_output[job.folder])
             for line in filter(None, (line.decode(errors="replace").strip() for line in output)):
                 if line.startswith(WARNING):
                     warnings.append(line.removeprefix(WARNING))
                 last_line = line
-        return Ending(self.job, _last_words(self._popen.returncode, last_line), warnings)
+        return Ending(job, _last_words(self._popen.returncode, last_line), warnings)
 
 
 def _last_words(status: int, last_line: str) -> str:
@@ -131,7 +174,8 @@ def _stop(running: list[_Process]) -> None:
         for process in running:
             process.ask_to_stop()
         if running:
-            say(f"Stopping and saving {counted(len(running), 'run')}. A third Ctrl-C does not wait for that.")
+            count = sum(len(process.jobs) for process in running)
+            say(f"Stopping and saving {counted(count, 'run')}. A third Ctrl-C does not wait for that.")
         deadline = time.monotonic() + SECONDS_TO_SAVE
         while not all(process.has_ended() for process in running) and time.monotonic() < deadline:
             time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -55,7 +55,7 @@ class Sweep(Train[Settings]):
     vary: Annotated[tuple[tuple[str, ...], ...], UseAppendAction, arg(metavar="NAME VALUE [VALUE ...]")] = ()
     """A name and its values: lr 1e-3 3e-4, hidden 64,64 256,256, env A B, env-kwargs.g 1.6 3.7, algorithm dqn ppo."""
     jobs: int | None = None
-    """How many runs go on at once. None is one for each core."""
+    """How many runs go on at once. None is one for each core, or 16 for each card if they can share one."""
 
     def run(self, typed: set[str]) -> int:
         require_count(1, **given(jobs=self.jobs))

@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import re
+import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
@@ -17,6 +18,7 @@ from hotloop.cli.options import DatasetOptions, RunOptions, flag, label_of_setti
 from hotloop.cli.recipe import Recipe
 from hotloop.cli.resuming import holds_run
 from hotloop.cli.scores import print_scores
+from hotloop.cli.shared_cards import QUEUES, Run, cards_for, share_cards
 from hotloop.cli.trust import Trust, code_named_in, command_line
 from hotloop.errors import CheckpointError, HotloopError, warn
 from hotloop.io.archive import MANIFEST, Archive
@@ -26,7 +28,9 @@ from hotloop.reports.results import record_failure, record_scores
 from hotloop.system.devices import resolve_device
 from hotloop.system.ranks import Ranks, join_ranks
 from hotloop.training import Trainer
+from hotloop.training.loop import Turns, without_pause
 from hotloop.training.progress import say
+from hotloop.training.turns import failure_of, pretraining, training
 
 Settings = TypeVar("Settings")
 
@@ -72,25 +76,57 @@ class Train(RunOptions, Generic[Settings]):
 def train(config: Config, trusted: Collection[str] = ()) -> int:
     """All that the command does once its arguments are read. Each run of a sweep is one call of this."""
     recipe = Recipe.in_its_folder(config, trusted)
+    if recipe.options.seeds:
+        os.environ.setdefault(*QUEUES)
     ranks = join_ranks(resolve_device(recipe.options.device))
-    policies, folders = dict[int, Policy](), dict[int, Path]()
+    policies, failures = dict[int, Policy](), dict[int, Exception]()
     name = f"{short_name(recipe.name)}-{Path(recipe.options.env or recipe.options.dataset or '').name}"
     with run_dir_or_a_new_one(recipe.options.run_dir, name, ranks) as folder, _naming_the_setup(recipe):
         recipe = replace(recipe, options=replace(recipe.options, run_dir=folder))
-        for run in recipe.for_each_seed(trusted):
-            if policies:
-                gc.collect()  # or the last seed's replay would crowd out this one's
-            with run.trainer() as trainer:
-                if recipe.options.seeds and ranks.index == 0:
-                    write_config(folder / CONFIG, recipe.config())
-                _learn(trainer, run, folder)
-            policies[run.options.seed], folders[run.options.seed] = trainer.policy, run.options.run_dir or folder
-            del trainer
+        seeds = recipe.for_each_seed(trusted)
+        runs = [_run(each, recipe, policies) for each in seeds]
+        if len(runs) > 1 and ranks.count == 1 and (cards := cards_for(recipe.options.device)):
+            failures = share_cards(runs, cards, recipe.options.progress)
+        else:
+            for run in runs:
+                if policies:
+                    gc.collect()  # or the last seed's replay would crowd out this one's
+                without_pause(run)
     if ranks.index == 0:
-        scores = _final_scores(recipe, policies)
-        for seed, own_folder in folders.items():
-            record_scores(own_folder, scores.get(seed, {}))
+        _evaluate_and_record(recipe, [each for place, each in enumerate(seeds) if place not in failures], policies)
+    if failures:
+        for error in (error for error in failures.values() if not isinstance(error, HotloopError)):
+            traceback.print_exception(error)
+        raise failure_of(failures, [f"seed {each.options.seed}" for each in seeds])
     return 0
+
+
+def one_of_several(config: Config) -> Run:
+    """What `train` does for one seed in a named folder, as a run that can share a card."""
+    recipe, policies = Recipe.in_its_folder(config), dict[int, Policy]()
+    with _naming_the_setup(recipe):
+        yield from _run(recipe, recipe, policies)
+    _evaluate_and_record(recipe, [recipe], policies)
+
+
+def _run(recipe: Recipe, whole: Recipe, policies: dict[int, Policy]) -> Run:
+    """One seed of the `whole` command. Its policy is added to the `policies`."""
+    folder = whole.options.run_dir
+    assert folder is not None
+    with recipe.trainer() as trainer:
+        if whole.options.seeds and trainer.ranks.index == 0:
+            write_config(folder / CONFIG, whole.config())
+        yield trainer
+        yield from _learn(trainer, recipe, folder)
+    policies[recipe.options.seed] = trainer.policy
+
+
+def _evaluate_and_record(whole: Recipe, finished: list[Recipe], policies: dict[int, Policy]) -> None:
+    in_order = {each.options.seed: policies[each.options.seed] for each in finished}
+    scores = _final_scores(whole, in_order) if finished else {}
+    for each in finished:
+        assert each.options.run_dir is not None
+        record_scores(each.options.run_dir, scores.get(each.options.seed, {}))
 
 
 def _final_scores(recipe: Recipe, policies: dict[int, Policy]) -> dict[int, dict[str, float]]:
@@ -140,13 +176,13 @@ def _new_folder(name: str) -> Path:
     return Path("runs", f"{name}-{number}")
 
 
-def _learn(trainer: Trainer, recipe: Recipe, resumable: Path) -> None:
+def _learn(trainer: Trainer, recipe: Recipe, resumable: Path) -> Turns[None]:
     options = recipe.options
     assert options.run_dir is not None
     path, speaks = options.run_dir / CHECKPOINT, trainer.ranks.index == 0
     phases = (
-        (None if trainer.steps else trainer.pretrain_updates, trainer.pretrain),
-        (trainer.total_steps, trainer.train),
+        (None if trainer.steps else trainer.pretrain_updates, pretraining),
+        (trainer.total_steps, training),
     )
     if speaks and trainer.steps + trainer.pretrained:
         say(f"Resuming after {_extent(trainer.pretrained, trainer.steps)}")
@@ -155,7 +191,7 @@ def _learn(trainer: Trainer, recipe: Recipe, resumable: Path) -> None:
             if length:
                 every = options.checkpoint_every
                 trainer.checkpoint_every = -(-length // CHECKPOINTS_PER_PHASE) if every is None else every or None
-                learn()
+                yield from learn(trainer)
                 trainer.save(path)
     except BaseException as error:  # the trainer has saved what it could
         # An error about the folder may mean that another run has it.

@@ -1,19 +1,70 @@
-"""The process of one run of a sweep. Its arguments are the run's folder, and the text of its config."""
+"""The process of one run of a sweep, or of several that share a card. Its arguments are their folders and configs."""
 
 import os
 import signal
 import sys
 import threading
 import tomllib
+import traceback
+from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
-from hotloop.cli.config import checked
+import torch
+
+from hotloop.cli.config import Config, checked
 from hotloop.cli.reporting import exit_status_of
-from hotloop.cli.train import train
+from hotloop.cli.shared_cards import Run, share_cards
+from hotloop.cli.train import one_of_several, train
+from hotloop.errors import CaptureError, HotloopError
+from hotloop.reports.results import OUTPUT_FILE, forget_result, record_failure
+from hotloop.system.devices import resolve_device
+from hotloop.training.progress import say
 
 
-def work(folder: Path, config: str) -> int:
-    return exit_status_of(lambda: train(checked(tomllib.loads(config), None) | {"run_dir": folder, "resume": True}))
+def work(arguments: Sequence[str]) -> int:
+    configs = [
+        checked(tomllib.loads(text), None) | {"run_dir": Path(folder), "resume": True}
+        for folder, text in zip(arguments[::2], arguments[1::2], strict=True)
+    ]
+    if len(configs) == 1:
+        return train(configs[0])
+    card = resolve_device(configs[0].get("device", "auto"))
+    runs = [_with_its_own_output(_judged(config), config["run_dir"] / OUTPUT_FILE) for config in configs]
+    return int(bool(share_cards(runs, [card], shows_progress=False)))
+
+
+def _judged(config: Config) -> Run:
+    """A failure is recorded only if it is the run's own. The sweep starts one that has no result again."""
+    try:
+        yield from one_of_several(config)
+    except Exception as error:
+        say(f"error: {error}" if isinstance(error, HotloopError) else traceback.format_exc())
+        if _may_come_of_sharing(error):
+            forget_result(config["run_dir"])
+        else:
+            record_failure(config["run_dir"], f"{type(error).__name__}: {error}")
+        raise
+
+
+def _may_come_of_sharing(error: Exception) -> bool:
+    """Memory may have run out, or another run may have broken CUDA, whose errors torch raises as RuntimeError."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    is_torchs = isinstance(error, RuntimeError) and not isinstance(error, HotloopError)
+    return is_torchs or isinstance(error, MemoryError | CaptureError)
+
+
+def _with_its_own_output(run: Run, path: Path) -> Run:
+    with path.open("a", buffering=1, encoding="utf-8", errors="replace") as output:
+        while True:
+            with redirect_stdout(output), redirect_stderr(output):
+                if (turn := next(run, None)) is None:
+                    return
+            yield turn
 
 
 def stop_with_the_sweep() -> None:
@@ -29,4 +80,4 @@ def stop_with_the_sweep() -> None:
 
 if __name__ == "__main__":
     stop_with_the_sweep()
-    raise SystemExit(work(Path(sys.argv[1]), sys.argv[2]))
+    raise SystemExit(exit_status_of(lambda: work(sys.argv[1:])))

@@ -2,10 +2,11 @@
 
 import functools
 import gc
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ _alive: weakref.WeakSet["CudaGraph"] = weakref.WeakSet()
 _one_capture = threading.RLock()
 # Whatever works on a card from a second thread. CUDA's check for waits is the whole process's, and would fail there.
 background_workers: weakref.WeakSet[object] = weakref.WeakSet()
+_lanes: list["Lane"] = []  # those that are open
 
 
 class CudaGraph:
@@ -63,6 +65,44 @@ def reset_all_graphs() -> None:
         graph.reset()
 
 
+class Lane:
+    """A stream for one of several runs that share a card, so that their work overlaps.
+
+    A fault that ends the CUDA context is not raised here. Each run meets it in its own next call, and so ends as usual.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        taken = {lane.number for lane in _lanes if lane.device == device}
+        # The same streams serve every call, since torch caches freed memory for each stream.
+        self.number: int = next(number for number in itertools.count(-1, -1) if number not in taken)
+        self.device, self.stream, self._last_turn = device, _stream(device.index, self.number), torch.cuda.Event()
+        self.stream.wait_stream(torch.cuda.current_stream(device))
+        _lanes.append(self)
+
+    def is_busy(self) -> bool:
+        """Whether the card is still at the work of the last turn. This never waits."""
+        with suppress(RuntimeError):
+            return not self._last_turn.query()
+        return False
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with torch.cuda.stream(self.stream):
+            try:
+                yield
+            finally:
+                with suppress(RuntimeError):
+                    self._last_turn.record(self.stream)
+
+    def close(self) -> None:
+        """Afterwards any stream may use the run's tensors."""
+        try:
+            with suppress(RuntimeError):
+                self.stream.synchronize()
+        finally:
+            _lanes.remove(self)
+
+
 @contextmanager
 def on_capture_stream(device: torch.device) -> Iterator[None]:
     """Libraries set themselves up for each device and stream, so a warm-up runs where the capture will."""
@@ -71,7 +111,7 @@ def on_capture_stream(device: torch.device) -> Iterator[None]:
         return
     with _one_capture, torch.cuda.device(device):
         main, side = torch.cuda.current_stream(device), _stream(device.index, 0)
-        side.wait_stream(main)
+        _begin_after(side, main, device)
         try:
             with torch.cuda.stream(side):
                 yield
@@ -107,13 +147,22 @@ def concurrently(device: torch.device, first: Callable[[], Any], *others: Callab
     sides = [_stream(device.index, 1 + number) for number in range(len(others))]
     results = []
     for side, branch in zip(sides, others, strict=True):
-        side.wait_stream(main)
+        _begin_after(side, main, device)
         with torch.cuda.stream(side):
             results.append(branch())
     results.insert(0, first())
     for side in sides:
         main.wait_stream(side)
     return results
+
+
+def _begin_after(side: torch.cuda.Stream, main: torch.cuda.Stream, device: torch.device) -> None:
+    """All runs share the side streams. Memory that one has freed there may still be in use in that run's lane."""
+    side.wait_stream(main)
+    if _lanes and not torch.cuda.is_current_stream_capturing():  # a graph has memory of its own
+        for lane in _lanes:
+            if lane.device == device:
+                side.wait_stream(lane.stream)
 
 
 def _forget_gradient_streams(parameters: Iterable[Tensor]) -> None:

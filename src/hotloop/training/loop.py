@@ -1,11 +1,13 @@
 """The loop round the engine: it counts, shows progress, and pauses wherever a run can be logged, saved or stopped."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import TypeAlias, TypeVar
 
 from hotloop.errors import RankError
 from hotloop.graphs import heartbeat
+from hotloop.graphs.shortcuts import takes_shortcuts
 from hotloop.training.engine import Engine
 from hotloop.training.phase import Phase
 from hotloop.training.progress import ProgressBar
@@ -14,13 +16,39 @@ from hotloop.training.signals import GivenUp, Signals
 # Reasons to stop. Of the ranks' reasons the largest counts, and a signal's is SIGNALLED plus its number.
 ASKED, FAILED, SIGNALLED = 1, 2, 128
 _BATCHES_BETWEEN_VOTES = 32  # how often ranks ask each other whether to stop
+_BATCHES_IN_A_TURN = 16  # if none of them waits for the card, since a change of turns costs the host as much as one
+
+Result = TypeVar("Result")
+# Work that pauses wherever another run may have a turn. It yields the steps or updates that each turn has added.
+Turns: TypeAlias = Generator[int, None, Result]
+
+
+def without_pause(turns: Turns[Result]) -> Result:
+    while True:
+        try:
+            next(turns)
+        except StopIteration as end:
+            return end.value
 
 
 class Loop:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.signals = engine, Signals()
-        self._asked_to_stop = False
+        self._asked_to_stop = self._takes_turns = self._is_in_a_call = False
         self._failure: BaseException | None = None
+
+    @contextmanager
+    def among_others(self, signals: Signals) -> Iterator[None]:
+        """Within this, the loop takes turns with others. The caller shows progress, and acts on the `signals`."""
+        own, self.signals, self._takes_turns = self.signals, signals, True
+        try:
+            yield
+        finally:
+            self.signals, self._takes_turns = own, False
+
+    @property
+    def is_running(self) -> bool:
+        return self._takes_turns or self._is_in_a_call
 
     def stop(self) -> None:
         self._asked_to_stop = True
@@ -35,8 +63,8 @@ class Loop:
     @contextmanager
     def running(self, phase: Phase, end: int, saves: bool, shows_progress: bool) -> Iterator[ProgressBar]:
         """Within this, a signal only asks the loop to stop. Only Ctrl-C is caught, unless the run `saves`."""
-        bar = ProgressBar(phase, end, shows_progress, self.engine.agent.progress_figures)
-        self._failure, collector = None, self.engine.collector
+        bar = ProgressBar(phase, end, shows_progress and not self._takes_turns, self.engine.agent.progress_figures)
+        self._failure, self._is_in_a_call, collector = None, True, self.engine.collector
         if collector is not None and self.engine.ranks.count > 1:
             collector.deferring = self.errors_deferred
         try:
@@ -45,7 +73,7 @@ class Loop:
         finally:
             if collector is not None:
                 collector.deferring = None
-            phase.asked, self._asked_to_stop = min(phase.asked, phase.done), False
+            phase.asked, self._asked_to_stop, self._is_in_a_call = min(phase.asked, phase.done), False, False
 
     @contextmanager
     def errors_deferred(self) -> Iterator[None]:
@@ -55,6 +83,8 @@ class Loop:
                 yield
         except GivenUp:
             pass
+        except GeneratorExit:  # turns that are abandoned must not go on to log and save
+            raise
         except BaseException as error:
             self._failure = self._failure or error
 
@@ -66,7 +96,7 @@ class Loop:
         bar: ProgressBar,
         on_pause: Callable[[int], None],
         on_round: Callable[[], object] | None = None,
-    ) -> int:
+    ) -> Turns[int]:
         """Run to `end`, and call `on_pause` after each multiple of an interval, with the count at the last pause.
 
         Before that, `on_round` is called if one of the agent's rounds has just ended.
@@ -83,7 +113,11 @@ class Loop:
             while phase.done < end and not ranks.largest(self.reason_to_stop):
                 since = phase.done
                 round_end = end if on_round is None else engine.end_of_round(since // ranks.count) * ranks.count
-                self._run_until(min([end, round_end, *map(phase.next_multiple, intervals)]), phase, end, bar)
+                pause = min([end, round_end, *map(phase.next_multiple, intervals)])
+                if self._takes_turns:
+                    yield from self._take_turns_until(pause, phase, end, bar)
+                else:
+                    self._run_until(pause, phase, end, bar)
                 with self.signals.may_give_up(False):
                     if on_round is not None and phase.done == round_end:
                         with self.errors_deferred():
@@ -105,6 +139,8 @@ class Loop:
         """Raise whatever ended the run, once it is saved. After a signal, an error is most likely its effect."""
         if reason > SIGNALLED or self.signals.received:
             self._failure = None
+        if self._takes_turns and self.signals.received:
+            raise GivenUp  # the others must see the signal too
         self.signals.leave(max(0, reason - SIGNALLED))
         self.raise_failure()
         if reason == FAILED:
@@ -118,6 +154,22 @@ class Loop:
                 raise failure
             finally:
                 del failure  # or its traceback would keep this frame, and so the whole trainer, in a cycle
+
+    def _take_turns_until(self, pause: int, phase: Phase, end: int, bar: ProgressBar) -> Turns[None]:
+        """A turn also ends before each pause, so that a card has caught up by the time that the log reads from it."""
+        engine = self.engine
+        if takes_shortcuts(engine.mode.device):
+            length = pause  # there is no card to keep busy
+        elif phase.is_online:
+            only_launches = engine.env is not None and engine.env.capturable and engine.agent.controller.plan_steps == 1
+            length = engine.num_envs * (_BATCHES_IN_A_TURN if only_launches else 1)
+        else:
+            length = _BATCHES_IN_A_TURN
+        while phase.done < pause and not self.reason_to_stop:
+            before = phase.done
+            self._run_until(min(pause, before + length), phase, end, bar)
+            with self.signals.may_give_up(False):
+                yield phase.done - before
 
     def _run_until(self, pause: int, phase: Phase, end: int, bar: ProgressBar) -> None:
         engine, is_alone = self.engine, self.engine.ranks.count == 1

@@ -15,7 +15,7 @@ from hotloop import interrupts
 PATIENCE_SECONDS = 5.0
 _RETRY_SECONDS = 0.5
 # What schedulers, torchrun and a closing terminal send. Windows has only the first.
-_ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
 
 class GivenUp(BaseException):
@@ -39,7 +39,7 @@ class Signals:
         self.received, self._presses, self._process = 0, 0, os.getpid()
         try:
             with ExitStack() as self._undo:
-                for number in [signal.SIGINT, *(_ENDING if saves else ())]:
+                for number in [signal.SIGINT, *(ENDING if saves else ())]:
                     if signal.getsignal(number) is _usual_handler(number):
                         self._install(number, self._on_signal)
                 yield

@@ -34,15 +34,15 @@ from hotloop.training.describing import opening_lines, run_config
 from hotloop.training.engine import Engine
 from hotloop.training.env_identity import describe_factory, describe_origin
 from hotloop.training.evaluator import Evaluator
-from hotloop.training.loop import ASKED, Loop
+from hotloop.training.loop import ASKED, Loop, Turns, without_pause
 from hotloop.training.meters import add_totals
 from hotloop.training.mode import Mode
 from hotloop.training.options import LOCAL_OPTIONS, PYTHON_OBJECT, OnLoading, options_that_are
 from hotloop.training.own_figures import joined_with_own, own_totals, split_own
 from hotloop.training.phase import Phase
 from hotloop.training.progress import ProgressBar, say
+from hotloop.training.requirements import require_parts, require_pretrainable, require_trainable
 from hotloop.training.resuming import SavedRun
-from hotloop.training.shards import SavedShard
 from hotloop.training.starting import SavedWeights
 from hotloop.training.validation import Validation, require_held_out
 
@@ -100,7 +100,7 @@ class Trainer:
         check.require_valid("log_info", log_info, check.InfoKeys)
         for name, hook in check.given(on_log=on_log, on_rollout=on_rollout).items():
             check.require_valid(name, hook, Callable[..., object])
-        _require_parts(env, algorithm, dataset)
+        require_parts(env, algorithm, dataset)
         require_held_out(validation, dataset)
         if checkpoint_every and run_dir is None:
             raise SettingError("checkpoint_every saves into the run's folder. Give run_dir too.")
@@ -200,12 +200,7 @@ class Trainer:
 
     def pretrain(self, updates: int | None = None) -> dict[str, float]:
         """Run `updates` more updates on the dataset, or up to `pretrain_updates`. Returns the last row of the log."""
-        if self.engine.shard_size is None:
-            raise SettingError("There is nothing to pretrain on. Give the trainer dataset=hl.load_dataset(path).")
-        if not self.engine.updater.abilities.pretrains:
-            raise SettingError(f"{self._name} does not pretrain: it draws on the dataset as it trains. Call train().")
-        if self.steps and (updates or self.pretrained < (self.pretrain_updates or 0)):
-            raise SettingError("Pretraining comes before the first environment step. Build a new trainer for it.")
+        require_pretrainable(self.engine, self._offline, self._online, updates)
         return self._run(self._offline, updates)
 
     def train(self, steps: int | None = None) -> dict[str, float]:
@@ -213,15 +208,7 @@ class Trainer:
 
         Steps come in batches of `num_envs`, so a call may overshoot by a few; the next makes up for it.
         """
-        if self.env is None:
-            raise SettingError("This trainer has only a dataset. Use pretrain(), or give it an environment.")
-        if not self.engine.updater.abilities.learns_online:
-            raise SettingError(
-                f"Without rewards or critics, {self._name} only imitates. Call pretrain() instead. "
-                "For practice, build a flow policy's trainer with critics=2, and give a trained one as start_from=."
-            )
-        if self._closed:
-            raise EnvError("This trainer is closed. Save it, and go on with Trainer.load.")
+        require_trainable(self.engine, self._closed)
         return self._run(self._online, steps)
 
     def stop(self) -> None:
@@ -357,12 +344,17 @@ class Trainer:
 
     @torch.inference_mode(False)
     def _run(self, phase: Phase, count: int | None) -> dict[str, float]:
+        row_before = self._row
+        self._loop.leave(without_pause(self._turns(phase, count)))
+        return self._counters() if self._row is row_before else self._row
+
+    def _turns(self, phase: Phase, count: int | None) -> Turns[int]:
         """Only the first rank writes, evaluates and calls `on_log`. Whatever ends the run early, it is saved first."""
         require_float32()
         loop, folder, start, end = self._loop, self._folder, phase.done, phase.plan(count)
         self.ranks.require_same({phase.unit: end})
         intervals = self.log_every or phase.log_interval, self.eval_every, self.checkpoint_every
-        self._timed_from, row_before = (time.perf_counter(), phase.done), self._row
+        self._timed_from = time.perf_counter(), phase.done
         with ExitStack() as at_the_end:
             bar = at_the_end.enter_context(loop.running(phase, end, folder is not None, self.progress))
             if phase.is_online:
@@ -374,7 +366,7 @@ class Trainer:
                     folder.claim(BEST)
             on_pause = functools.partial(self._on_pause, phase, bar)
             on_round = functools.partial(self.on_rollout, self) if self.on_rollout and phase.is_online else None
-            reason = loop.advance(phase, end, [every for every in intervals if every], bar, on_pause, on_round)
+            reason = yield from loop.advance(phase, end, [x for x in intervals if x], bar, on_pause, on_round)
             if reason <= ASKED and phase.done > phase.logged:
                 self._log(phase, bar)
                 with heartbeat.resting():  # the others wait here for the first rank's `on_log`
@@ -383,8 +375,7 @@ class Trainer:
                 self._save_on_the_way_out(folder)
         if reason <= ASKED and loop.signals.received and folder and self.ranks.count == 1:
             self._checkpoint(folder)  # for a signal in the very last moment
-        loop.leave(reason)
-        return self._counters() if self._row is row_before else self._row
+        return reason
 
     def _warn_if_nothing_is_learned(self, end: int) -> None:
         """A call that ends before the run does may be one of many short ones."""
@@ -524,12 +515,3 @@ class Trainer:
             warn(f"This is another task than the run's, so {folder.path} stays as it is. The run goes on in {path}.")
         restore_engine(self.engine, saved)
         self.engine.updater.defaults |= saved.defaults
-
-
-def _require_parts(env: EnvLike | None, algorithm: Algorithm, dataset: object) -> None:
-    if isinstance(algorithm, type) or not hasattr(algorithm, "build"):
-        raise SettingError(f"algorithm must be settings such as hl.DQN(), not {algorithm!r}.")
-    if not isinstance(dataset, OfflineDataset | SavedShard | None):
-        raise SettingError(f"dataset must be an OfflineDataset, not {dataset!r}. Read a file with hl.load_dataset.")
-    if env is None and dataset is None:
-        raise SettingError("There is nothing to learn from. Give an environment, a dataset, or both.")

@@ -1,0 +1,60 @@
+"""The last stage of gpu.py: 16 seeds of PPO on one card, together against in turn."""
+
+import os
+from functools import partial
+
+import torch
+
+import hotloop as hl
+from hotloop.cli.shared_cards import QUEUES
+
+TARGET = 8  # times sooner, on an H100
+
+os.environ.setdefault(*QUEUES)
+
+
+def uncompiled(target):
+    yield from race(target, (8, 1024), compile=False)
+
+
+def compiled(target):
+    if not target.is_card:
+        yield "A rehearsal leaves this out, since the first stage compiles each agent."
+        return
+    yield from race(target, (8,), compile=True, deterministic=True)
+
+
+def race(target, sizes, **options):
+    """The same seeds both ways, past the warm-up and the capture. Each logs ten rows while it is timed."""
+    seeds, rounds = target.size(16, 3), target.size(100, 2)
+    settings = target.size(hl.PPO(), hl.PPO(hidden=(8,), rollout_steps=4, minibatch_size=8, epochs=1))
+    yield f"| {seeds} seeds of PPO on the device | In turn, s | Together, s | Times sooner; target {TARGET} | Equal |"
+    yield "|---|---|---|---|---|"
+    for num_envs in target.size(sizes, (2,)):
+        build = partial(
+            target.trainer, "hotloop/CartPole-v1", settings, num_envs=num_envs, total_steps=10**9, **options
+        )
+        apart, together = ([build(seed=seed) for seed in range(seeds)] for _ in range(2))
+        size = apart[0].agent.round_steps * num_envs
+        for trainer in apart + together:
+            trainer.log_every = 10 * size
+        ways = partial(in_turn, apart), partial(hl.train_together, together)
+        for way in ways:
+            way(5 * size)
+        slow, quick = (target.seconds(partial(way, rounds * size)) for way in ways)
+        are_equal = all(map(have_the_same_state, apart, together))
+        name = f"{num_envs:,} CartPoles, {rounds * size:,} steps each"
+        yield f"| {name} | {slow:.2f} | {quick:.2f} | **{slow / quick:.1f}** | {'yes' if are_equal else 'NO'} |"
+        assert are_equal, "Training together has changed a run."
+        for trainer in apart + together:
+            trainer.close()
+
+
+def in_turn(trainers, steps):
+    for trainer in trainers:
+        trainer.train(steps)
+
+
+def have_the_same_state(first, second):
+    wanted, found = first.engine.modules().state_dict(), second.engine.modules().state_dict()
+    return all(torch.equal(x, found[name]) for name, x in wanted.items())
