@@ -56,8 +56,8 @@ STAGES = {
         "replay": Part("gpu_comparisons:replay", 60),
     },
     "many-runs": {
-        "together": Part("gpu_together:uncompiled", 170),
-        "together-compiled": Part("gpu_together:compiled", 300),
+        "together": Part("gpu_together:uncompiled", 150),
+        "together-compiled": Part("gpu_together:compiled", 320),
     },
 }
 PARTS = {name: part for parts in STAGES.values() for name, part in parts.items()}

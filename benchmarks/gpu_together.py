@@ -25,8 +25,11 @@ def compiled(target):
 
 
 def race(target, sizes, **options):
-    """The same seeds both ways, past the warm-up and the capture. Each logs ten rows while it is timed."""
-    seeds, rounds = target.size(16, 3), target.size(100, 2)
+    """The same trainers both ways, past the warm-up and the capture, with a row of the log every ten rounds.
+
+    The first and the last seed each have a twin that only ever trains alone. More would take too long to compile.
+    """
+    seeds, rounds = target.size(16, 3), target.size(40, 2)
     settings = target.size(hl.PPO(), hl.PPO(hidden=(8,), rollout_steps=4, minibatch_size=8, epochs=1))
     yield f"| {seeds} seeds of PPO on the device | In turn, s | Together, s | Times sooner; target {TARGET} | Equal |"
     yield "|---|---|---|---|---|"
@@ -34,19 +37,18 @@ def race(target, sizes, **options):
         build = partial(
             target.trainer, "hotloop/CartPole-v1", settings, num_envs=num_envs, total_steps=10**9, **options
         )
-        apart, together = ([build(seed=seed) for seed in range(seeds)] for _ in range(2))
-        size = apart[0].agent.round_steps * num_envs
-        for trainer in apart + together:
+        trainers, twins = [build(seed=seed) for seed in range(seeds)], [build(seed=0), build(seed=seeds - 1)]
+        size = trainers[0].agent.round_steps * num_envs
+        for trainer in trainers + twins:
             trainer.log_every = 10 * size
-        ways = partial(in_turn, apart), partial(hl.train_together, together)
-        for way in ways:
-            way(5 * size)
-        slow, quick = (target.seconds(partial(way, rounds * size)) for way in ways)
-        are_equal = all(map(have_the_same_state, apart, together))
+        hl.train_together(trainers, 5 * size)
+        slow, quick = (target.seconds(partial(way, trainers, rounds * size)) for way in (in_turn, hl.train_together))
+        in_turn(twins, (5 + 2 * rounds) * size)
+        are_equal = all(map(have_the_same_state, twins, (trainers[0], trainers[-1])))
         name = f"{num_envs:,} CartPoles, {rounds * size:,} steps each"
         yield f"| {name} | {slow:.2f} | {quick:.2f} | **{slow / quick:.1f}** | {'yes' if are_equal else 'NO'} |"
         assert are_equal, "Training together has changed a run."
-        for trainer in apart + together:
+        for trainer in trainers + twins:
             trainer.close()
 
 
@@ -56,5 +58,5 @@ def in_turn(trainers, steps):
 
 
 def have_the_same_state(first, second):
-    wanted, found = first.engine.modules().state_dict(), second.engine.modules().state_dict()
+    wanted, found = first.agent.state_dict(), second.agent.state_dict()
     return all(torch.equal(x, found[name]) for name, x in wanted.items())

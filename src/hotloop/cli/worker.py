@@ -23,7 +23,7 @@ from hotloop.training.progress import say
 
 
 def work(arguments: Sequence[str]) -> int:
-    configs = [
+    configs: list[Config] = [
         checked(tomllib.loads(text), None) | {"run_dir": Path(folder), "resume": True}
         for folder, text in zip(arguments[::2], arguments[1::2], strict=True)
     ]

@@ -75,7 +75,8 @@ class Lane:
         taken = {lane.number for lane in _lanes if lane.device == device}
         # The same streams serve every call, since torch caches freed memory for each stream.
         self.number: int = next(number for number in itertools.count(-1, -1) if number not in taken)
-        self.device, self.stream, self._last_turn = device, _stream(device.index, self.number), torch.cuda.Event()
+        self.device: torch.device = device
+        self.stream, self._last_turn = _stream(device.index, self.number), torch.cuda.Event()
         self.stream.wait_stream(torch.cuda.current_stream(device))
         _lanes.append(self)
 

@@ -163,7 +163,7 @@ def _train(trainer: Trainer, steps: int | None, parent: Connection) -> BaseExcep
         with suppress(OSError):
             parent.send((str(message), category, filename, lineno))
 
-    warnings.showwarning = pass_on  # type: ignore[assignment]
+    warnings.showwarning = pass_on
     trainer.on_log = lambda row: parent.send(trainer.steps)
     try:
         without_pause(training(trainer, steps))

@@ -60,7 +60,7 @@ class Handover(NamedTuple):
             [x.numpy() for x in _loose_tensors(trainer)],
             [{name: getattr(owner, name) for name in names or _data_in(owner)} for owner, *names in _owners(trainer)],
             trainer.engine.statistics.state_dict(),
-            best and {name: x.numpy() for name, x in best.items()},
+            None if best is None else {name: x.numpy() for name, x in best.items()},
         )
 
     @torch.no_grad()
@@ -77,7 +77,7 @@ class Handover(NamedTuple):
             vars(owner).update(attributes)
         engine.hold.leave()
         engine.statistics.load_state_dict(self.statistics)
-        trainer._best._weights = self.best and _as_tensors(self.best)
+        trainer._best._weights = None if self.best is None else _as_tensors(self.best)
 
 
 def _modules(trainer: Trainer) -> nn.ModuleDict:
