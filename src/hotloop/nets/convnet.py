@@ -1,13 +1,14 @@
 """The ConvNet for ViZDoom, which is also the default encoder of any image."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from hotloop.errors import SpaceError
+from hotloop.kernels import convnet
 from hotloop.nets.mlp import orthogonal
 from hotloop.settings import require_count
 from hotloop.spaces.images import SMALLEST_IMAGE
@@ -58,8 +59,11 @@ class ConvEncoder(nn.Module):
         self.convs.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
+        convs: list[Any] = list(self.convs)
+        if convnet.covers(frames, convs, self.linear):
+            return convnet.encode(frames, convs, self.linear)
         x = scale_pixels(frames.contiguous(memory_format=torch.channels_last))
-        for conv in self.convs:
+        for conv in convs:
             x = functional.elu(conv(x), inplace=True)
         return functional.elu(self.linear(x.flatten(1)), inplace=True)
 
