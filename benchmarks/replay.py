@@ -1,4 +1,6 @@
-"""Sample + priority update on one CPU thread, beside cpprb and Tianshou; and the replay's memory."""
+"""Sample + priority update in processor time on one thread, beside cpprb and Tianshou; and the replay's memory."""
+
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -68,7 +70,8 @@ def compare_speed():
         calls = {
             name: lambda step=step, batch=batch, errors=errors: step(batch, errors) for name, step in steps.items()
         }
-        ours, cpprb, tianshou, tenfold = microseconds_per_call(calls, max(20, 16_000 // batch)).values()
+        taken = microseconds_per_call(calls, max(20, 16_000 // batch), clock=time.process_time)
+        ours, cpprb, tianshou, tenfold = taken.values()
         ratios = f"{min(cpprb, tianshou) / ours:.2f} | {tenfold / ours:.2f}"
         print(f"| {batch} | {ours:.0f} | {cpprb:.0f} | {tianshou:.0f} | {ratios} |")
 

@@ -36,6 +36,11 @@ def takes_eager_shortcuts(device: torch.device) -> bool:
     return takes_shortcuts(device) and not being_compiled()
 
 
+def is_unwatched() -> bool:
+    """Whether the running code is outside every check, recording and rehearsal."""
+    return not (guarded() or _rehearsing.get())
+
+
 def shortcut_of(plain: Callable[P, R]) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Mark a function that gives exactly what `plain` gives, but sooner on a CPU.
 

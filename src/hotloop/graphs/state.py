@@ -1,8 +1,10 @@
 """Modules whose tensors keep their addresses, as captured graphs need."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from hotloop.module import Module, upgraded_state
 from hotloop.trees import Tree, tree_items, tree_map
 
 EXTRA_STATE = "_extra_state"
+_HUGE_BYTES, _CACHE_LINE = 2**22, 64
 
 
 class DeviceModule(Module):
@@ -55,7 +58,17 @@ class Buffers(DeviceModule):
     @classmethod
     def zeros(cls, example: Tree, rows: tuple[int, ...], device: torch.device) -> Self:
         """Room for `rows` of the example."""
-        return cls(tree_map(lambda x: torch.zeros(rows + x.shape, dtype=x.dtype, device=device), example))
+        return cls(tree_map(lambda x: lasting_zeros(rows + x.shape, x.dtype, device), example))
+
+
+def lasting_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For a large array NumPy asks Linux for huge pages, as torch does not. Those make random reads quicker."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_BYTES:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+    return torch.from_numpy(aligned).view(dtype).view(shape).zero_()
 
 
 def require_same_layout(own: Mapping[str, Tensor], saved: Mapping[str, Any]) -> None:

@@ -4,7 +4,6 @@ At small batches one torch operation costs as much as a whole kernel, so nothing
 """
 
 import functools
-import weakref
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +25,7 @@ from hotloop.kernels.layout import (
     Overwritten,
     SumTree,
 )
+from hotloop.kernels.views import keep, kept, lasting_view
 from hotloop.trees import Tree, tree_map
 
 Array: TypeAlias = np.ndarray
@@ -33,16 +33,26 @@ Levels: TypeAlias = tuple[Array, Array, Array, Array]  # a SumTree's members
 Rings: TypeAlias = tuple[Array, Array, Array, Array, Array, int]  # a Lanes' members
 
 compiled = functools.partial(njit, cache=True, error_model="numpy")
-_views: dict[int, Any] = {}  # NumPy views of the replay's own tensors, by the id of the tensor
 
 
 @opaque
 def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
     fractions = uniforms.numpy()
     indices, weights = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float32)
-    if not _draw(_members(tree), fractions, _array(beta).item(), indices, weights):
+    if not _draw(_members(tree), fractions, lasting_view(beta).item(), indices, weights):
         empty.add_(1)
     return from_numpy(indices), from_numpy(weights)
+
+
+def draw_and_take(
+    tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor, fields: Tree, added: Tensor
+) -> tuple[Tree, Tensor, Tensor, Tensor]:
+    """`draw`, those rows of `fields` and a copy of `added`, in one call that no guard sees. `uniforms` must last."""
+    fractions = lasting_view(uniforms)
+    indices, weights = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float32)
+    if not _draw(_members(tree), fractions, lasting_view(beta).item(), indices, weights):
+        empty.add_(1)
+    return _take(fields, indices), from_numpy(indices), from_numpy(weights), _copy(added)
 
 
 @opaque
@@ -58,8 +68,10 @@ def draw_uniform(lanes: Lanes, uniforms: Tensor, empty: Tensor) -> tuple[Tensor,
 def write(
     tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
 ) -> None:
-    epsilon, alpha = (0.0, 1.0) if shaping is None else _array(shaping).tolist()
-    then, now = (0, 0) if stale.then is None or stale.now is None else (stale.then.item(), _array(stale.now).item())
+    epsilon, alpha = (0.0, 1.0) if shaping is None else lasting_view(shaping).tolist()
+    then, now = (
+        (0, 0) if stale.then is None or stale.now is None else (stale.then.item(), lasting_view(stale.now).item())
+    )
     if skipped := _write(_members(tree), indices.numpy(), values.numpy(), epsilon, alpha, stale.capacity, then, now):
         bad.add_(skipped)
 
@@ -75,7 +87,7 @@ def _append_when_compiled(
 
 @opaque
 def _append_into(lanes: Lanes, tree: SumTree | None, rows: tuple[Tensor, ...], bad: Tensor) -> None:
-    if skipped := _append(_members(lanes), tree and _members(tree), *map(_array, rows)):
+    if skipped := _append(_members(lanes), tree and _members(tree), *map(lasting_view, rows)):
         bad.add_(skipped)
 
 
@@ -107,15 +119,21 @@ def _look_ahead_kernel(lanes: Lanes, indices: Tensor, n_step: int, gamma: float)
 
 @shortcut_of(reference.take)
 def take(fields: Tree, slots: Tensor | None) -> Tree:
-    rows = None if slots is None else slots.numpy()
+    return tree_map(_copy, fields) if slots is None else _take(fields, slots.numpy())
 
-    def taken(field: Tensor) -> Tensor:
-        array = _array(field)
-        if array is None:
-            return reference.take(field, slots)
-        return from_numpy(array.copy() if rows is None else array.take(rows, 0))
 
-    return tree_map(taken, fields)
+def _copy(field: Tensor) -> Tensor:
+    array = lasting_view(field)
+    return field.clone() if array is None else from_numpy(array.copy())
+
+
+def _take(fields: Tree, rows: Array) -> Tree:
+    if type(fields) is dict:
+        return {name: _take(part, rows) for name, part in fields.items()}
+    if not isinstance(fields, Tensor):
+        return tree_map(lambda field: _take(field, rows), fields)
+    array = lasting_view(fields)
+    return reference.take(fields, from_numpy(rows)) if array is None else from_numpy(array.take(rows, 0))
 
 
 @shortcut_of(reference.put)
@@ -123,7 +141,7 @@ def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
     where = slots.numpy()
 
     def write_rows(field: Tensor, new: Tensor) -> None:
-        if (array := _array(field)) is None:
+        if (array := lasting_view(field)) is None:
             reference.put(field, slots, new)
         else:
             array[where] = new.numpy()
@@ -131,29 +149,12 @@ def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
     tree_map(write_rows, fields, rows)
 
 
-def _array(field: Tensor) -> Any:
-    """A lasting view, or None for a dtype that NumPy lacks, such as bfloat16."""
-    try:
-        return _views[id(field)]
-    except KeyError:
-        try:
-            return _keep(field, field.numpy())
-        except TypeError:
-            return _keep(field, None)
-
-
 def _members(state: SumTree | Lanes) -> Any:
-    arrays = _views.get(id(state[0]))
+    arrays = kept.get(id(state[0]))
     if arrays is None:
         views = (x.numpy() if isinstance(x, Tensor) else np.array(x) if isinstance(x, tuple) else x for x in state)
-        arrays = _keep(state[0], tuple(views))
+        arrays = keep(state[0], tuple(views))
     return arrays
-
-
-def _keep(owner: Tensor, view: Any) -> Any:
-    _views[id(owner)] = view
-    weakref.finalize(owner, _views.pop, id(owner))
-    return view
 
 
 @compiled
@@ -232,15 +233,15 @@ def _write(
 ) -> int:
     leaves, sums, largest, starts = tree
     nodes, new_leaves = np.empty_like(indices), np.empty(len(values), np.float32)
-    kept = non_finite = 0
+    count = non_finite = 0
     for row, index in enumerate(indices):
         leaf = np.float32((abs(np.float64(values[row])) + epsilon) ** alpha)
         if not (np.isfinite(values[row]) and np.isfinite(leaf)):
             non_finite += 1
         elif 0 <= index < capacity and (now == then or (index - then) % capacity >= now - then):
-            nodes[kept], new_leaves[kept], leaves[index] = index, leaf, 0
-            kept += 1
-    nodes = nodes[:kept]
+            nodes[count], new_leaves[count], leaves[index] = index, leaf, 0
+            count += 1
+    nodes = nodes[:count]
     for row, index in enumerate(nodes):
         leaves[index] = max(leaves[index], new_leaves[row])
         largest[0] = max(largest[0], new_leaves[row])

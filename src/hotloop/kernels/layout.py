@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hotloop.graphs.state import lasting_zeros
 from hotloop.trees import Tree
 
 FAN_OUT = 32  # one warp, or two cache lines of leaves
@@ -33,7 +34,7 @@ class SumTree(NamedTuple):
     def zeros(cls, slots: int, device: torch.device) -> "SumTree":
         leaves, *inner = level_sizes(slots)
         return cls(
-            torch.zeros(leaves, dtype=torch.float32, device=device),
+            lasting_zeros((leaves,), torch.float32, device),
             torch.zeros(sum(inner), dtype=torch.float64, device=device),
             torch.ones(1, dtype=torch.float32, device=device),
             tuple(sum(inner[:level]) for level in range(len(inner))),

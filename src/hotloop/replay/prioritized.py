@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hotloop.errors import FieldError
+from hotloop.graphs.shortcuts import is_unwatched
 from hotloop.graphs.state import Buffers
 from hotloop.kernels.layout import Overwritten, tree_bytes
 from hotloop.replay.budget import fit_capacity, row_bytes
@@ -64,6 +65,9 @@ class PrioritizedReplay(CheckedReplay):
         self.capacity, self.example, self.alpha, self.epsilon = capacity, row, alpha, epsilon
         self.sampler = Priorities(capacity, self.current_beta, self.generator, alpha, epsilon)
         self.kernels = self.sampler.kernels
+        # On a CPU a small sample costs little but its calls, so that back end can do it all in one.
+        self._draw_and_take = getattr(self.kernels, "draw_and_take", None)
+        self._uniforms = torch.empty(0, dtype=torch.float64, device=device)
         self.fields = Buffers.zeros(row, (capacity,), device)
         self.register_buffer("added", torch.zeros(1, dtype=torch.int64, device=device))
 
@@ -84,11 +88,16 @@ class PrioritizedReplay(CheckedReplay):
     def sample(self, batch_size: int) -> Sample:
         """A stratified sample, with replacement."""
         self._require_rows(batch_size)
-        indices, weights = self.sampler.draw(batch_size)
+        sampler, fields = self.sampler, self.fields.tensors
+        if self._draw_and_take is not None and is_unwatched():
+            tree, uniforms, empty = sampler.sum_tree, self._fresh_uniforms(batch_size), sampler.empty_draw.count
+            sample = Sample(*self._draw_and_take(tree, uniforms, sampler.beta, empty, fields, self.added))
+        else:
+            indices, weights = sampler.draw(batch_size)
+            sample = Sample(self.kernels.take(fields, indices), indices, weights, self.kernels.take(self.added, None))
         if not self.epsilon:
-            self.sampler.empty_draw.poll()
-        take = self.kernels.take
-        return Sample(take(self.fields.tensors, indices), indices, weights, take(self.added, None))
+            sampler.empty_draw.poll()
+        return sample
 
     def update_priorities(self, sample: Sample | Any, td_errors: Any) -> None:
         """Set priorities from TD errors. Of repeated rows the largest wins.
@@ -112,6 +121,13 @@ class PrioritizedReplay(CheckedReplay):
         slots = torch.arange(max(0, added - min(capacity, self.capacity)), added) % capacity
         self.add(tree_map(lambda x: x[slots], fields))
         return f"The replay keeps {len(self):,} of its {min(added, capacity):,} rows."
+
+    def _fresh_uniforms(self, rows: int) -> Tensor:
+        """What the sampler would draw, in a tensor that is used again."""
+        if self._uniforms.numel() != rows:
+            with torch.inference_mode(False):  # or it could not be refilled outside that mode
+                self._uniforms = self._uniforms.new_empty(rows)
+        return self._uniforms.uniform_(generator=self.sampler.generator)
 
     def _holds(self, indices: Tensor) -> Tensor:
         return (indices >= 0) & (indices < self.added.clamp(max=self.capacity))

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from hotloop.graphs.state import Buffers, DeviceModule
+from hotloop.kernels.ring import write_and_advance
 from hotloop.replay.budget import fit_capacity, row_bytes
-from hotloop.trees import Tree, tree_map
+from hotloop.trees import Tree
 
 
 class Rollout(DeviceModule):
@@ -24,9 +25,7 @@ class Rollout(DeviceModule):
         self.register_buffer("cursor", torch.arange(num_envs, device=device))
 
     def add(self, step: Tree) -> None:
-        cursor = self.cursor
-        tree_map(lambda field, new: field.index_copy_(0, cursor, new), self.rows, step)
-        cursor.add_(self.num_envs).remainder_(self.size)
+        write_and_advance(self.rows, self.cursor, self.size, step)
 
     def seek(self, steps: int) -> None:
         """Write next where a run that has taken `steps` environment steps must."""
