@@ -7,21 +7,25 @@ over each rollout in minibatches of 256. Sample Factory needs its own virtual en
 import argparse
 import os
 import re
+import statistics
 import subprocess
 import tempfile
 import time
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import stable_baselines3 as sb3
+import torch
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv
 from timing import machine
 from torch import nn
 
 import hotloop as hl
+from hotloop.system.cores import usable_cores
 
 SCENARIO, ENGINES, ROLLOUT, MINIBATCH = "VizdoomBasic-v1", 8, 128, 256
 WARM_UP, TIMED = 2048, 12_288  # decisions
@@ -96,9 +100,26 @@ def sample_factory_rate(python, mode):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sample_factory_python", help="the python of a virtual environment with sample-factory")
-    python = parser.parse_args().sample_factory_python
-    print(machine(), "| PPO on Doom | Decisions a second |", "|---|---|", sep="\n")
-    print(f"| hotloop | {hotloop_rate():,.0f} |")
-    print(f"| Stable-Baselines3 | {stable_baselines_rate():,.0f} |")
-    for name, mode in {"asynchronous": "", "serial": "--serial_mode=True --async_rl=False"}.items():
-        print(f"| Sample Factory, {name} | {sample_factory_rate(python, mode):,.0f} |")
+    parser.add_argument("--rounds", type=int, default=1, help="how often each takes its turn; the median counts")
+    parser.add_argument("--only", nargs="+", default=[], help="words that pick contestants, such as hotloop or serial")
+    args = parser.parse_args()
+    # A limit that was meant for the one-thread benchmarks would hold for Sample Factory's processes too.
+    os.environ.pop("OMP_NUM_THREADS", None)
+    torch.set_num_threads(usable_cores())
+    sample_factory = partial(sample_factory_rate, Path(args.sample_factory_python).absolute())
+    contestants = {
+        "hotloop": hotloop_rate,
+        "Stable-Baselines3": stable_baselines_rate,
+        "Sample Factory, asynchronous": partial(sample_factory, ""),
+        "Sample Factory, serial": partial(sample_factory, "--serial_mode=True --async_rl=False"),
+    }
+    rates = {name: [] for name in contestants if not args.only or any(word in name for word in args.only)}
+    if not rates:
+        parser.error(f"--only picks none of: {'; '.join(contestants)}")
+    for _ in range(args.rounds):
+        for name, found in rates.items():
+            found.append(contestants[name]())
+    medians = {name: statistics.median(found) for name, found in rates.items()}
+    print(machine(), "| PPO on Doom | Decisions a second | The first against it |", "|---|---|---|", sep="\n")
+    for name, rate in medians.items():
+        print(f"| {name} | {rate:,.0f} | {next(iter(medians.values())) / rate:.2f} |")

@@ -7,6 +7,7 @@ from toys import assert_same, snapshot
 
 import hotloop as hl
 from hotloop import errors
+from hotloop.graphs.shortcuts import as_on_a_card
 
 EXAMPLE = {"obs": torch.zeros(3), "action": torch.tensor(0)}
 
@@ -109,3 +110,28 @@ def test_any_field_name_dtype_and_nesting_will_do():
     replay.add({"a.b": np.array([[2.0, 1.0]])[:, ::-1], "training": {"flag": [True]}})
     expected = {"a.b": torch.tensor([[1, 2]], dtype=torch.bfloat16), "training": {"flag": torch.tensor([True])}}
     assert_same(replay.sample(1).data, expected)
+
+
+def test_the_direct_steps_give_what_the_kernels_give_and_leave_each_sample_to_its_caller():
+    def play():
+        replay, samples = filled(), []
+        for size in (4, 4, 7, 1, 4):
+            with torch.inference_mode(size == 4 and not samples):
+                samples.append(replay.sample(size))
+            replay.add(rows(3))  # which overwrites some of the sample's rows
+            replay.update_priorities(samples[-1], torch.arange(size) + 0.5)
+        return samples, replay.state_dict()
+
+    torch.manual_seed(0)
+    direct = play()
+    with as_on_a_card():
+        torch.manual_seed(0)
+        assert_same(direct, play())
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float64])
+def test_a_large_field_starts_empty_and_keeps_its_rows(dtype):
+    replay = hl.PrioritizedReplay(2**20, {"x": torch.zeros(5, dtype=dtype)}, device="cpu")
+    assert not replay.fields.tensors["x"].any()
+    replay.add({"x": torch.ones(3, 5, dtype=dtype)})
+    assert_same(replay.sample(2).data["x"], torch.ones(2, 5, dtype=dtype))

@@ -33,3 +33,18 @@ def test_advantages_equal_the_backward_recursion(steps):
 def test_a_rollout_that_does_not_fit_is_refused():
     with pytest.raises(CapacityError, match="rollout_steps"):
         Rollout(10**9, 10**4, torch.zeros(100), torch.device("cpu"))
+
+
+def test_steps_go_round_the_ring_in_any_dtype():
+    example = {"image": torch.zeros(2, 2, dtype=torch.uint8), "half": torch.zeros((), dtype=torch.bfloat16)}
+    rollout = Rollout(3, 2, example, torch.device("cpu"))
+    for step in range(4):
+        rollout.add({name: torch.stack([x + 2 * step, x + 2 * step + 1]) for name, x in example.items()})
+    assert rollout.rows["image"][:, 1, 1].tolist() == rollout.rows["half"].tolist() == [6, 7, 2, 3, 4, 5]
+    assert rollout.latest_rows().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("step", [torch.zeros(1, 3), torch.zeros(2, 1), torch.zeros(2, 3, dtype=torch.float64)])
+def test_a_step_of_another_shape_or_dtype_is_refused(step):
+    with pytest.raises((RuntimeError, IndexError), match="index_copy_"):
+        Rollout(3, 2, torch.zeros(3), torch.device("cpu")).add(step)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -41,6 +42,18 @@ def being_compiled() -> bool:
 def inside_graph() -> bool:
     """Whether the running code is being warmed up or captured, and so must not read a tensor."""
     return guarded() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def runs_plainly() -> bool:
+    """Whether nothing but a guard traces, transforms or casts operations. Anything else would miss an opaque kernel."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > guarded()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._is_tracing()
+    )
 
 
 def opaque(kernel: Callable[P, R]) -> Callable[P, R]:

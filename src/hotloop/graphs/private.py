@@ -16,24 +16,14 @@ foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 foreach_sub, foreach_mul_, foreach_add_ = torch._foreach_sub, torch._foreach_mul_, torch._foreach_add_
 
 
-def is_torch_operation(function: object) -> bool:
-    """Whether it is one of the dispatcher's operations, and not a kernel of ours."""
-    return isinstance(function, torch._ops.OpOverload)
-
-
-def is_transformed() -> bool:
-    """Whether the running code is inside one of `torch.func`'s transforms, or takes forward-mode derivatives."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
-def is_dispatch_watched() -> bool:
-    """Whether a mode, such as a tracer or a counter of operations, expects to see every operation."""
-    return torch._C._len_torch_dispatch_stack() > 0
-
-
 def has_hooks(module: torch.nn.Module) -> bool:
     forward = module._forward_hooks or module._forward_pre_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def is_torch_operation(function: object) -> bool:
+    """Whether it is one of the dispatcher's operations, and not a kernel of ours."""
+    return isinstance(function, torch._ops.OpOverload)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

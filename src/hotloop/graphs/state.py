@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -64,11 +65,12 @@ class Buffers(DeviceModule):
 def lasting_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a large array NumPy asks Linux for huge pages, as torch does not. Those make random reads quicker."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_BYTES:
-        return torch.zeros(shape, dtype=dtype, device=device)
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
-    return torch.from_numpy(aligned).view(dtype).view(shape).zero_()
+    if device.type == "cpu" and size >= _HUGE_BYTES:
+        with suppress(MemoryError):  # callers know torch's error
+            memory = np.empty(size + _CACHE_LINE, np.uint8)
+            aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+            return torch.from_numpy(aligned).view(dtype).view(shape).zero_()
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def require_same_layout(own: Mapping[str, Tensor], saved: Mapping[str, Any]) -> None:

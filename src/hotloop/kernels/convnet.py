@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hotloop.graphs.guard import guarded, opaque
-from hotloop.graphs.private import aten, has_hooks, is_dispatch_watched, is_transformed, onednn_linear
+from hotloop.graphs.guard import opaque, runs_plainly
+from hotloop.graphs.private import aten, has_hooks, onednn_linear
 from hotloop.graphs.products import blas_lacks_wide_vectors
 from hotloop.graphs.shortcuts import takes_eager_shortcuts
 from hotloop.kernels import kernels_for, reference
@@ -25,13 +25,9 @@ _FEWEST_ROWS, _FEWEST_INPUTS = 4, 1024  # of a linear layer, for oneDNN's produc
 
 def covers(frames: Tensor, convs: Sequence[Any], linear: Any) -> bool:
     """Whether `encode` may stand in for these layers. Whatever traces, casts or hooks them needs the plain ones."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(frames) is not Tensor:
+    if not runs_plainly() or type(frames) is not Tensor or not takes_eager_shortcuts(frames.device):
         return False
-    if frames.numel() < _FEWEST_VALUES or frames.dim() != 4 or not takes_eager_shortcuts(frames.device):
-        return False
-    if is_transformed() or torch.is_autocast_enabled("cpu"):
-        return False
-    if is_dispatch_watched() and not guarded():  # a guarded call must round as the later ones do
+    if frames.numel() < _FEWEST_VALUES or frames.dim() != 4:
         return False
     are_plain = type(linear) is nn.Linear and all(type(conv) is nn.Conv2d for conv in convs)
     if not are_plain or any(map(has_hooks, (*convs, linear))):

@@ -7,6 +7,7 @@ import functools
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from numba import njit
 from torch import Tensor, from_numpy
 
@@ -25,7 +26,7 @@ from hotloop.kernels.layout import (
     Overwritten,
     SumTree,
 )
-from hotloop.kernels.views import keep, kept, lasting_view
+from hotloop.kernels.views import keep_view, view_of, views_by_id
 from hotloop.trees import Tree, tree_map
 
 Array: TypeAlias = np.ndarray
@@ -39,20 +40,9 @@ compiled = functools.partial(njit, cache=True, error_model="numpy")
 def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
     fractions = uniforms.numpy()
     indices, weights = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float32)
-    if not _draw(_members(tree), fractions, lasting_view(beta).item(), indices, weights):
+    if not _draw(_members(tree), fractions, view_of(beta).item(), indices, weights):
         empty.add_(1)
     return from_numpy(indices), from_numpy(weights)
-
-
-def draw_and_take(
-    tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor, fields: Tree, added: Tensor
-) -> tuple[Tree, Tensor, Tensor, Tensor]:
-    """`draw`, those rows of `fields` and a copy of `added`, in one call that no guard sees. `uniforms` must last."""
-    fractions = lasting_view(uniforms)
-    indices, weights = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float32)
-    if not _draw(_members(tree), fractions, lasting_view(beta).item(), indices, weights):
-        empty.add_(1)
-    return _take(fields, indices), from_numpy(indices), from_numpy(weights), _copy(added)
 
 
 @opaque
@@ -68,10 +58,8 @@ def draw_uniform(lanes: Lanes, uniforms: Tensor, empty: Tensor) -> tuple[Tensor,
 def write(
     tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
 ) -> None:
-    epsilon, alpha = (0.0, 1.0) if shaping is None else lasting_view(shaping).tolist()
-    then, now = (
-        (0, 0) if stale.then is None or stale.now is None else (stale.then.item(), lasting_view(stale.now).item())
-    )
+    epsilon, alpha = (0.0, 1.0) if shaping is None else view_of(shaping).tolist()
+    then, now = (0, 0) if stale.then is None or stale.now is None else (stale.then.item(), view_of(stale.now).item())
     if skipped := _write(_members(tree), indices.numpy(), values.numpy(), epsilon, alpha, stale.capacity, then, now):
         bad.add_(skipped)
 
@@ -87,7 +75,7 @@ def _append_when_compiled(
 
 @opaque
 def _append_into(lanes: Lanes, tree: SumTree | None, rows: tuple[Tensor, ...], bad: Tensor) -> None:
-    if skipped := _append(_members(lanes), tree and _members(tree), *map(lasting_view, rows)):
+    if skipped := _append(_members(lanes), tree and _members(tree), *map(view_of, rows)):
         bad.add_(skipped)
 
 
@@ -119,21 +107,15 @@ def _look_ahead_kernel(lanes: Lanes, indices: Tensor, n_step: int, gamma: float)
 
 @shortcut_of(reference.take)
 def take(fields: Tree, slots: Tensor | None) -> Tree:
-    return tree_map(_copy, fields) if slots is None else _take(fields, slots.numpy())
+    rows = None if slots is None else slots.numpy()
 
+    def taken(field: Tensor) -> Tensor:
+        array = view_of(field)
+        if array is None:
+            return reference.take(field, slots)
+        return from_numpy(array.copy() if rows is None else array.take(rows, 0))
 
-def _copy(field: Tensor) -> Tensor:
-    array = lasting_view(field)
-    return field.clone() if array is None else from_numpy(array.copy())
-
-
-def _take(fields: Tree, rows: Array) -> Tree:
-    if type(fields) is dict:
-        return {name: _take(part, rows) for name, part in fields.items()}
-    if not isinstance(fields, Tensor):
-        return tree_map(lambda field: _take(field, rows), fields)
-    array = lasting_view(fields)
-    return reference.take(fields, from_numpy(rows)) if array is None else from_numpy(array.take(rows, 0))
+    return tree_map(taken, fields)
 
 
 @shortcut_of(reference.put)
@@ -141,7 +123,7 @@ def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
     where = slots.numpy()
 
     def write_rows(field: Tensor, new: Tensor) -> None:
-        if (array := lasting_view(field)) is None:
+        if (array := view_of(field)) is None:
             reference.put(field, slots, new)
         else:
             array[where] = new.numpy()
@@ -149,11 +131,50 @@ def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
     tree_map(write_rows, fields, rows)
 
 
+class Direct:
+    """A prioritized replay's two steps, each as one call that no guard sees. A small batch costs little but calls."""
+
+    def __init__(self, tree: SumTree, fields: dict[str, Tree], added: Tensor, beta: Tensor, shaping: Tensor) -> None:
+        self.levels, self.fields = _members(tree), fields
+        self.added, self.beta, self.shaping = added.numpy(), beta.numpy(), shaping.numpy()
+        arrays = {name: view_of(field) if isinstance(field, Tensor) else None for name, field in fields.items()}
+        self.arrays = None if any(array is None for array in arrays.values()) else arrays
+        self._make_room(0)
+
+    def sample(
+        self, rows: int, generator: torch.Generator | None, empty: Tensor
+    ) -> tuple[Tree, Tensor, Tensor, Tensor]:
+        """The rows that `draw` finds, their indices and weights, and a copy of `added`."""
+        if len(self.fractions) != rows:
+            self._make_room(rows)
+        self.uniforms.uniform_(generator=generator)  # the same numbers as `torch.rand` gives
+        indices, weights = np.empty(rows, np.int64), np.empty(rows, np.float32)
+        if not _draw(self.levels, self.fractions, self.beta.item(), indices, weights):
+            empty.add_(1)
+        slots = from_numpy(indices)
+        if self.arrays is None:
+            data = take(self.fields, slots)
+        else:
+            data = {name: from_numpy(array.take(indices, 0)) for name, array in self.arrays.items()}
+        return data, slots, from_numpy(weights), from_numpy(self.added.copy())
+
+    def write(self, indices: Tensor, td_errors: Tensor, capacity: int, then: Tensor, bad: Tensor) -> None:
+        """`write`, but for the slots that were overwritten since `added` was `then`."""
+        (epsilon, alpha), counters = self.shaping.tolist(), (then.item(), self.added.item())
+        if skipped := _write(self.levels, indices.numpy(), td_errors.numpy(), epsilon, alpha, capacity, *counters):
+            bad.add_(skipped)
+
+    def _make_room(self, rows: int) -> None:
+        self.fractions = np.empty(rows, np.float64)
+        with torch.inference_mode(False):  # or it could not be refilled outside that mode
+            self.uniforms = from_numpy(self.fractions)
+
+
 def _members(state: SumTree | Lanes) -> Any:
-    arrays = kept.get(id(state[0]))
+    arrays = views_by_id.get(id(state[0]))
     if arrays is None:
         views = (x.numpy() if isinstance(x, Tensor) else np.array(x) if isinstance(x, tuple) else x for x in state)
-        arrays = keep(state[0], tuple(views))
+        arrays = keep_view(state[0], tuple(views))
     return arrays
 
 
@@ -233,15 +254,15 @@ def _write(
 ) -> int:
     leaves, sums, largest, starts = tree
     nodes, new_leaves = np.empty_like(indices), np.empty(len(values), np.float32)
-    count = non_finite = 0
+    kept = non_finite = 0
     for row, index in enumerate(indices):
         leaf = np.float32((abs(np.float64(values[row])) + epsilon) ** alpha)
         if not (np.isfinite(values[row]) and np.isfinite(leaf)):
             non_finite += 1
         elif 0 <= index < capacity and (now == then or (index - then) % capacity >= now - then):
-            nodes[count], new_leaves[count], leaves[index] = index, leaf, 0
-            count += 1
-    nodes = nodes[:count]
+            nodes[kept], new_leaves[kept], leaves[index] = index, leaf, 0
+            kept += 1
+    nodes = nodes[:kept]
     for row, index in enumerate(nodes):
         leaves[index] = max(leaves[index], new_leaves[row])
         largest[0] = max(largest[0], new_leaves[row])

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from hotloop.graphs.shortcuts import shortcut_of
-from hotloop.kernels.views import lasting_view
+from hotloop.kernels.views import view_of
 from hotloop.trees import Tree, tree_map
 
 
@@ -17,11 +17,11 @@ def write_and_advance(fields: Tree, cursor: Tensor, size: int, rows: Tree) -> No
     """`cursor` holds consecutive slots of the `size` that each field has. Torch would copy images byte by byte."""
     if not cursor.is_cpu:
         return _write_by_index(fields, cursor, size, rows)
-    slots = lasting_view(cursor)
+    slots = view_of(cursor)
     where = slice(first := slots.item(0), first + len(slots))
 
     def write(field: Tensor, new: Tensor) -> None:
-        array = lasting_view(field)
+        array = view_of(field)
         if array is not None and new.dtype is field.dtype and not new.requires_grad:
             target, source = array[where], new.numpy()
             if target.shape == source.shape:

@@ -5,21 +5,21 @@ from typing import Any
 
 from torch import Tensor
 
-kept: dict[int, Any] = {}  # by the id of the tensor
+views_by_id: dict[int, Any] = {}
 
 
-def lasting_view(tensor: Tensor) -> Any:
+def view_of(tensor: Tensor) -> Any:
     """None for a dtype that NumPy lacks, such as bfloat16."""
     try:
-        return kept[id(tensor)]
+        return views_by_id[id(tensor)]
     except KeyError:
         try:
-            return keep(tensor, tensor.numpy())
+            return keep_view(tensor, tensor.numpy())
         except TypeError:
-            return keep(tensor, None)
+            return keep_view(tensor, None)
 
 
-def keep(owner: Tensor, view: Any) -> Any:
-    kept[id(owner)] = view
-    weakref.finalize(owner, kept.pop, id(owner))
+def keep_view(owner: Tensor, view: Any) -> Any:
+    views_by_id[id(owner)] = view
+    weakref.finalize(owner, views_by_id.pop, id(owner))
     return view

@@ -65,11 +65,10 @@ class PrioritizedReplay(CheckedReplay):
         self.capacity, self.example, self.alpha, self.epsilon = capacity, row, alpha, epsilon
         self.sampler = Priorities(capacity, self.current_beta, self.generator, alpha, epsilon)
         self.kernels = self.sampler.kernels
-        # On a CPU a small sample costs little but its calls, so that back end can do it all in one.
-        self._draw_and_take = getattr(self.kernels, "draw_and_take", None)
-        self._uniforms = torch.empty(0, dtype=torch.float64, device=device)
         self.fields = Buffers.zeros(row, (capacity,), device)
         self.register_buffer("added", torch.zeros(1, dtype=torch.int64, device=device))
+        state = self.sampler.sum_tree, self.fields.tensors, self.added, self.current_beta, self.sampler.shaping
+        self._direct = self.kernels.Direct(*state) if hasattr(self.kernels, "Direct") else None  # Numba's has it
 
     def __len__(self) -> int:
         return min(int(self.added), self.capacity)
@@ -88,13 +87,12 @@ class PrioritizedReplay(CheckedReplay):
     def sample(self, batch_size: int) -> Sample:
         """A stratified sample, with replacement."""
         self._require_rows(batch_size)
-        sampler, fields = self.sampler, self.fields.tensors
-        if self._draw_and_take is not None and is_unwatched():
-            tree, uniforms, empty = sampler.sum_tree, self._fresh_uniforms(batch_size), sampler.empty_draw.count
-            sample = Sample(*self._draw_and_take(tree, uniforms, sampler.beta, empty, fields, self.added))
+        sampler = self.sampler
+        if self._direct is not None and is_unwatched():
+            sample = Sample(*self._direct.sample(batch_size, sampler.generator, sampler.empty_draw.count))
         else:
-            indices, weights = sampler.draw(batch_size)
-            sample = Sample(self.kernels.take(fields, indices), indices, weights, self.kernels.take(self.added, None))
+            (indices, weights), take = sampler.draw(batch_size), self.kernels.take
+            sample = Sample(take(self.fields.tensors, indices), indices, weights, take(self.added, None))
         if not self.epsilon:
             sampler.empty_draw.poll()
         return sample
@@ -105,12 +103,16 @@ class PrioritizedReplay(CheckedReplay):
         Given a sample, this skips the rows overwritten since and reads nothing on the host. Plain
         indices are checked first, which waits for the device.
         """
-        if isinstance(sample, Sample):
-            indices, stale = sample.indices.contiguous(), Overwritten(self.capacity, sample.added, self.added)
+        sampler, is_sample = self.sampler, isinstance(sample, Sample)
+        indices = sample.indices.contiguous() if is_sample else self._checked_indices(sample)
+        errors = self._checked_errors(td_errors, indices)
+        if not is_sample:
+            sampler.update(indices, errors)
+        elif self._direct is not None and is_unwatched():
+            self._direct.write(indices, errors, self.capacity, sample.added, sampler.bad_priority.count)
         else:
-            indices, stale = self._checked_indices(sample), None
-        self.sampler.update(indices, self._checked_errors(td_errors, indices), stale)
-        self.sampler.bad_priority.poll()
+            sampler.update(indices, errors, Overwritten(self.capacity, sample.added, self.added))
+        sampler.bad_priority.poll()
 
     def load_resized(self, saved: Mapping[str, Tensor]) -> str:
         """Fill this empty replay with the latest rows in the state of one of another capacity. Says what is kept."""
@@ -121,13 +123,6 @@ class PrioritizedReplay(CheckedReplay):
         slots = torch.arange(max(0, added - min(capacity, self.capacity)), added) % capacity
         self.add(tree_map(lambda x: x[slots], fields))
         return f"The replay keeps {len(self):,} of its {min(added, capacity):,} rows."
-
-    def _fresh_uniforms(self, rows: int) -> Tensor:
-        """What the sampler would draw, in a tensor that is used again."""
-        if self._uniforms.numel() != rows:
-            with torch.inference_mode(False):  # or it could not be refilled outside that mode
-                self._uniforms = self._uniforms.new_empty(rows)
-        return self._uniforms.uniform_(generator=self.sampler.generator)
 
     def _holds(self, indices: Tensor) -> Tensor:
         return (indices >= 0) & (indices < self.added.clamp(max=self.capacity))
