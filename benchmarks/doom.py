@@ -11,7 +11,6 @@ import statistics
 import subprocess
 import tempfile
 import time
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 
@@ -81,18 +80,16 @@ def sample_factory_rate(python, mode):
     flags = (
         f"--env=doom_basic --device=cpu --use_rnn=False --normalize_input=False --rollout={ROLLOUT} --num_epochs=1 "
         f"--batch_size={MINIBATCH} --num_batches_per_epoch={ENGINES * ROLLOUT // MINIBATCH} --num_workers=2 "
-        f"--num_envs_per_worker={ENGINES // 2} --train_for_env_steps={4 * (2 * WARM_UP + TIMED)} "
+        f"--num_envs_per_worker={ENGINES // 2} --train_for_env_steps={4 * (WARM_UP + TIMED)} "
         f"--decorrelate_envs_on_one_worker=False --train_dir=. {mode}"
     )
     with tempfile.TemporaryDirectory() as folder:
-        command = [python, "-m", "sf_examples.vizdoom.train_vizdoom", *flags.split()]
-        subprocess.run(command, cwd=folder, capture_output=True, check=True)
-        log = Path(folder, "default_experiment", "sf_log.txt").read_text()
-    # Its log gives the frames learned from so far; the first report of each count is the nearest to its time.
-    reached = {}
-    for stamp, frames in re.findall(r"^\[(.+?)\].*Total num frames: (\d+)", log, re.MULTILINE):
-        if int(frames) >= 4 * WARM_UP:
-            reached.setdefault(int(frames) // 4, datetime.fromisoformat(stamp).timestamp())
+        command = [python, "-P", Path(__file__).resolve().with_name("doom_peer.py"), *flags.split()]
+        run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if run.returncode:
+        raise SystemExit(f"Sample Factory failed:\n{run.stderr[-2000:]}")
+    reports = re.findall(r"^learned (\d+) frames at ([\d.]+)", run.stdout, re.MULTILINE)
+    reached = {int(frames) // 4: float(at) for frames, at in reports if int(frames) >= 4 * WARM_UP}
     first, last = min(reached), max(reached)
     return (last - first) / (reached[last] - reached[first])
 
