@@ -16,6 +16,11 @@ foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 foreach_sub, foreach_mul_, foreach_add_ = torch._foreach_sub, torch._foreach_mul_, torch._foreach_add_
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def is_torch_operation(function: object) -> bool:
     """Whether it is one of the dispatcher's operations, and not a kernel of ours."""
     return isinstance(function, torch._ops.OpOverload)

@@ -4,10 +4,10 @@ At small batches one torch operation costs as much as a whole kernel, so nothing
 """
 
 import functools
-import weakref
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from numba import njit
 from torch import Tensor, from_numpy
 
@@ -26,6 +26,7 @@ from hotloop.kernels.layout import (
     Overwritten,
     SumTree,
 )
+from hotloop.kernels.views import keep_view, view_of, views_by_id
 from hotloop.trees import Tree, tree_map
 
 Array: TypeAlias = np.ndarray
@@ -33,14 +34,13 @@ Levels: TypeAlias = tuple[Array, Array, Array, Array]  # a SumTree's members
 Rings: TypeAlias = tuple[Array, Array, Array, Array, Array, int]  # a Lanes' members
 
 compiled = functools.partial(njit, cache=True, error_model="numpy")
-_views: dict[int, Any] = {}  # NumPy views of the replay's own tensors, by the id of the tensor
 
 
 @opaque
 def draw(tree: SumTree, uniforms: Tensor, beta: Tensor, empty: Tensor) -> tuple[Tensor, Tensor]:
     fractions = uniforms.numpy()
     indices, weights = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float32)
-    if not _draw(_members(tree), fractions, _array(beta).item(), indices, weights):
+    if not _draw(_members(tree), fractions, view_of(beta).item(), indices, weights):
         empty.add_(1)
     return from_numpy(indices), from_numpy(weights)
 
@@ -58,8 +58,8 @@ def draw_uniform(lanes: Lanes, uniforms: Tensor, empty: Tensor) -> tuple[Tensor,
 def write(
     tree: SumTree, indices: Tensor, values: Tensor, shaping: Tensor | None, stale: Overwritten, bad: Tensor
 ) -> None:
-    epsilon, alpha = (0.0, 1.0) if shaping is None else _array(shaping).tolist()
-    then, now = (0, 0) if stale.then is None or stale.now is None else (stale.then.item(), _array(stale.now).item())
+    epsilon, alpha = (0.0, 1.0) if shaping is None else view_of(shaping).tolist()
+    then, now = (0, 0) if stale.then is None or stale.now is None else (stale.then.item(), view_of(stale.now).item())
     if skipped := _write(_members(tree), indices.numpy(), values.numpy(), epsilon, alpha, stale.capacity, then, now):
         bad.add_(skipped)
 
@@ -75,7 +75,7 @@ def _append_when_compiled(
 
 @opaque
 def _append_into(lanes: Lanes, tree: SumTree | None, rows: tuple[Tensor, ...], bad: Tensor) -> None:
-    if skipped := _append(_members(lanes), tree and _members(tree), *map(_array, rows)):
+    if skipped := _append(_members(lanes), tree and _members(tree), *map(view_of, rows)):
         bad.add_(skipped)
 
 
@@ -110,7 +110,7 @@ def take(fields: Tree, slots: Tensor | None) -> Tree:
     rows = None if slots is None else slots.numpy()
 
     def taken(field: Tensor) -> Tensor:
-        array = _array(field)
+        array = view_of(field)
         if array is None:
             return reference.take(field, slots)
         return from_numpy(array.copy() if rows is None else array.take(rows, 0))
@@ -123,7 +123,7 @@ def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
     where = slots.numpy()
 
     def write_rows(field: Tensor, new: Tensor) -> None:
-        if (array := _array(field)) is None:
+        if (array := view_of(field)) is None:
             reference.put(field, slots, new)
         else:
             array[where] = new.numpy()
@@ -131,29 +131,51 @@ def put(fields: Tree, slots: Tensor, rows: Tree) -> None:
     tree_map(write_rows, fields, rows)
 
 
-def _array(field: Tensor) -> Any:
-    """A lasting view, or None for a dtype that NumPy lacks, such as bfloat16."""
-    try:
-        return _views[id(field)]
-    except KeyError:
-        try:
-            return _keep(field, field.numpy())
-        except TypeError:
-            return _keep(field, None)
+class Direct:
+    """A prioritized replay's two steps, each as one call that no guard sees. A small batch costs little but calls."""
+
+    def __init__(self, tree: SumTree, fields: dict[str, Tree], added: Tensor, beta: Tensor, shaping: Tensor) -> None:
+        self.levels, self.fields = _members(tree), fields
+        self.added, self.beta, self.shaping = added.numpy(), beta.numpy(), shaping.numpy()
+        arrays = {name: view_of(field) if isinstance(field, Tensor) else None for name, field in fields.items()}
+        self.arrays = None if any(array is None for array in arrays.values()) else arrays
+        self._make_room(0)
+
+    def sample(
+        self, rows: int, generator: torch.Generator | None, empty: Tensor
+    ) -> tuple[Tree, Tensor, Tensor, Tensor]:
+        """The rows that `draw` finds, their indices and weights, and a copy of `added`."""
+        if len(self.fractions) != rows:
+            self._make_room(rows)
+        self.uniforms.uniform_(generator=generator)  # the same numbers as `torch.rand` gives
+        indices, weights = np.empty(rows, np.int64), np.empty(rows, np.float32)
+        if not _draw(self.levels, self.fractions, self.beta.item(), indices, weights):
+            empty.add_(1)
+        slots = from_numpy(indices)
+        if self.arrays is None:
+            data = take(self.fields, slots)
+        else:
+            data = {name: from_numpy(array.take(indices, 0)) for name, array in self.arrays.items()}
+        return data, slots, from_numpy(weights), from_numpy(self.added.copy())
+
+    def write(self, indices: Tensor, td_errors: Tensor, capacity: int, then: Tensor, bad: Tensor) -> None:
+        """`write`, but for the slots that were overwritten since `added` was `then`."""
+        (epsilon, alpha), counters = self.shaping.tolist(), (then.item(), self.added.item())
+        if skipped := _write(self.levels, indices.numpy(), td_errors.numpy(), epsilon, alpha, capacity, *counters):
+            bad.add_(skipped)
+
+    def _make_room(self, rows: int) -> None:
+        self.fractions = np.empty(rows, np.float64)
+        with torch.inference_mode(False):  # or it could not be refilled outside that mode
+            self.uniforms = from_numpy(self.fractions)
 
 
 def _members(state: SumTree | Lanes) -> Any:
-    arrays = _views.get(id(state[0]))
+    arrays = views_by_id.get(id(state[0]))
     if arrays is None:
         views = (x.numpy() if isinstance(x, Tensor) else np.array(x) if isinstance(x, tuple) else x for x in state)
-        arrays = _keep(state[0], tuple(views))
+        arrays = keep_view(state[0], tuple(views))
     return arrays
-
-
-def _keep(owner: Tensor, view: Any) -> Any:
-    _views[id(owner)] = view
-    weakref.finalize(owner, _views.pop, id(owner))
-    return view
 
 
 @compiled

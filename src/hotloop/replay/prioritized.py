@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hotloop.errors import FieldError
+from hotloop.graphs.shortcuts import is_unwatched
 from hotloop.graphs.state import Buffers
 from hotloop.kernels.layout import Overwritten, tree_bytes
 from hotloop.replay.budget import fit_capacity, row_bytes
@@ -66,6 +67,8 @@ class PrioritizedReplay(CheckedReplay):
         self.kernels = self.sampler.kernels
         self.fields = Buffers.zeros(row, (capacity,), device)
         self.register_buffer("added", torch.zeros(1, dtype=torch.int64, device=device))
+        state = self.sampler.sum_tree, self.fields.tensors, self.added, self.current_beta, self.sampler.shaping
+        self._direct = self.kernels.Direct(*state) if hasattr(self.kernels, "Direct") else None  # Numba's has it
 
     def __len__(self) -> int:
         return min(int(self.added), self.capacity)
@@ -84,11 +87,15 @@ class PrioritizedReplay(CheckedReplay):
     def sample(self, batch_size: int) -> Sample:
         """A stratified sample, with replacement."""
         self._require_rows(batch_size)
-        indices, weights = self.sampler.draw(batch_size)
+        sampler = self.sampler
+        if self._direct is not None and is_unwatched():
+            sample = Sample(*self._direct.sample(batch_size, sampler.generator, sampler.empty_draw.count))
+        else:
+            (indices, weights), take = sampler.draw(batch_size), self.kernels.take
+            sample = Sample(take(self.fields.tensors, indices), indices, weights, take(self.added, None))
         if not self.epsilon:
-            self.sampler.empty_draw.poll()
-        take = self.kernels.take
-        return Sample(take(self.fields.tensors, indices), indices, weights, take(self.added, None))
+            sampler.empty_draw.poll()
+        return sample
 
     def update_priorities(self, sample: Sample | Any, td_errors: Any) -> None:
         """Set priorities from TD errors. Of repeated rows the largest wins.
@@ -96,12 +103,16 @@ class PrioritizedReplay(CheckedReplay):
         Given a sample, this skips the rows overwritten since and reads nothing on the host. Plain
         indices are checked first, which waits for the device.
         """
-        if isinstance(sample, Sample):
-            indices, stale = sample.indices.contiguous(), Overwritten(self.capacity, sample.added, self.added)
+        sampler, is_sample = self.sampler, isinstance(sample, Sample)
+        indices = sample.indices.contiguous() if is_sample else self._checked_indices(sample)
+        errors = self._checked_errors(td_errors, indices)
+        if not is_sample:
+            sampler.update(indices, errors)
+        elif self._direct is not None and is_unwatched():
+            self._direct.write(indices, errors, self.capacity, sample.added, sampler.bad_priority.count)
         else:
-            indices, stale = self._checked_indices(sample), None
-        self.sampler.update(indices, self._checked_errors(td_errors, indices), stale)
-        self.sampler.bad_priority.poll()
+            sampler.update(indices, errors, Overwritten(self.capacity, sample.added, self.added))
+        sampler.bad_priority.poll()
 
     def load_resized(self, saved: Mapping[str, Tensor]) -> str:
         """Fill this empty replay with the latest rows in the state of one of another capacity. Says what is kept."""
