@@ -1,4 +1,4 @@
-"""Training speed on CartPole beside Stable-Baselines3, TorchRL and Tianshou, at equal settings, on one thread."""
+"""Training speed on CartPole beside other libraries, at equal settings. A CPU race has one core, and processor time."""
 
 import argparse
 import importlib
@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 import torch
-from timing import machine, microseconds_per_call
+from timing import machine, microseconds_per_call, pin_to_one_core
 
 import hotloop as hl
 
@@ -38,10 +38,8 @@ def our_dqn(batch_size=64, prioritized=False):
     )
 
 
-def their_dqn(device, batch_size=64):
-    from stable_baselines3 import DQN
-
-    return DQN(
+def their_dqn(device, batch_size=64, package="stable_baselines3"):
+    return importlib.import_module(package).DQN(
         "MlpPolicy",
         ENV,
         **SHARED_DQN,
@@ -72,12 +70,12 @@ def our_ppo():
     )
 
 
-def their_ppo(device):
-    from stable_baselines3 import PPO
+def their_ppo(device, package="stable_baselines3"):
     from stable_baselines3.common.env_util import make_vec_env
 
     envs = make_vec_env(ENV, 8, seed=0)
-    return PPO("MlpPolicy", envs, **SHARED_PPO, n_steps=128, n_epochs=4, batch_size=128, device=device, seed=0)
+    sizes = {"n_steps": 128, "n_epochs": 4, "batch_size": 128}
+    return importlib.import_module(package).PPO("MlpPolicy", envs, **SHARED_PPO, **sizes, device=device, seed=0)
 
 
 def race(name, turns, steps, device, rounds):
@@ -87,13 +85,14 @@ def race(name, turns, steps, device, rounds):
         start = time.perf_counter()
         learn(steps)
         first[contestant] = time.perf_counter() - start
-    times = microseconds_per_call({k: partial(learn, steps) for k, learn in turns.items()}, 1, rounds, device)
+    clock = time.process_time if device == "cpu" else time.perf_counter
+    times = microseconds_per_call({k: partial(learn, steps) for k, learn in turns.items()}, 1, rounds, device, clock)
     for contestant, taken in times.items():
         ratio = next(iter(times.values())) / taken
         yield f"| {name} | {contestant} | {steps / taken * 1e6:,.0f} | {ratio:.2f} | {first[contestant]:.0f} |"
 
 
-def table(device, rounds, all_peers=False):
+def table(device, rounds, all_peers=False, sbx=False):
     peers = importlib.import_module("peers") if all_peers else None
     yield HEADER
     for name, settings, their_model, steps in (
@@ -103,6 +102,7 @@ def table(device, rounds, all_peers=False):
         build = partial(hl.Trainer, ENV, settings, total_steps=RUN, device=device, progress=False)
         turns = {"Stable-Baselines3": partial(their_model(device).learn, reset_num_timesteps=False)}
         turns |= {"hotloop": build().train, "hotloop, compiled": build(compile=True).train}
+        turns |= {"SBX": partial(their_model(device, package="sbx").learn, reset_num_timesteps=False)} if sbx else {}
         turns |= getattr(peers, name.lower())(ENV) if peers else {}
         yield from race(name, turns, steps, device, rounds)
 
@@ -111,9 +111,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--all-peers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--all-peers", action=argparse.BooleanOptionalAction, default=True, help="TorchRL and Tianshou")
     args = parser.parse_args()
-    torch.set_num_threads(1)
+    on_cpu = args.device == "cpu"
+    pin_to_one_core() if on_cpu else torch.set_num_threads(1)
     print(machine(args.device))
-    for line in table(args.device, args.rounds, args.all_peers and args.device == "cpu"):
+    for line in table(args.device, args.rounds, args.all_peers and on_cpu, sbx=on_cpu):
         print(line, flush=True)

@@ -127,7 +127,7 @@ def main():
     with suppress(ImportError):
         importlib.import_module("stable_baselines3.common.vec_env")
         kinds.append("SubprocVecEnv")
-    importlib.import_module("hotloop.graphs.compiled")
+    importlib.import_module("hotloop.graphs.inductor")
     hl.Trainer(*AGENTS["dqn"], device="cpu", progress=False).train(40)  # loads the kernels once
     for number in range(args.first, args.first + args.trials):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

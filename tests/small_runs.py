@@ -2,8 +2,25 @@
 
 from functools import partial
 
-from toys import NESTED, Anything, random_play, small_dqn, small_fmq, small_mpc, small_ppo, small_sac, trainer
+import pytest
+from toys import (
+    NESTED,
+    Anything,
+    assert_same,
+    gradient_error,
+    random_play,
+    small_dqn,
+    small_fmq,
+    small_mpc,
+    small_ppo,
+    small_sac,
+    trainer,
+)
 
+import hotloop as hl
+from hotloop.testing.agreement import count_graphs, graphs_for
+
+GRADIENT_TOLERANCE = 1e-3
 CASES = {
     "dqn": ("hotloop/CartPole-v1", small_dqn(lr=1e-4, target_interval=1000)),
     "dqn-host": (partial(Anything, masked=True), small_dqn(lr=1e-4, frame_stack=2, quantiles=3)),
@@ -23,3 +40,24 @@ def trained(name, device, steps=128, **options):
         run.pretrain(6)
     run.train(steps)
     return run
+
+
+def weights(run):
+    return run.policy.controller.state_dict()
+
+
+def assert_compiled_agrees_with_eager(name, device, folder, capture=None):
+    capture = graphs_for(device) if capture is None else capture
+    rows = {"eager": {}, "fused": {}}
+    eager = trained(name, device, 160, on_log=rows["eager"].update, capture=False)
+    fused = trained(name, device, 160, on_log=rows["fused"].update, capture=capture, compile=True)
+    assert not capture or count_graphs(fused) >= 2
+    assert gradient_error(fused, eager) < GRADIENT_TOLERANCE
+    assert_same(weights(fused), weights(eager), 2e-5)  # a fifth of one step
+    expected = {name: value for name, value in rows["eager"].items() if not name.endswith("per_second")}
+    assert {name: rows["fused"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5, nan_ok=True)
+    if not name.endswith("host"):
+        fused.save(folder)
+        resumed = hl.Trainer.load(folder, device=device, compile=False)
+        resumed.train(), fused.train()
+        assert gradient_error(resumed, fused) < GRADIENT_TOLERANCE

@@ -2,17 +2,16 @@
 
 import pytest
 import torch
-from small_runs import CASES, trained
-from toys import assert_same, gradient_error, small_dqn, trainer
+from small_runs import CASES, assert_compiled_agrees_with_eager, trained, weights
+from toys import assert_same, small_dqn, trainer
 
 import hotloop as hl
 from hotloop.errors import CompileError
 from hotloop.graphs import compiled, inductor
 from hotloop.graphs.capture import Captured
-from hotloop.testing.agreement import count_graphs, graphs_for
+from hotloop.testing.agreement import graphs_for
 from hotloop.testing.recorded import Recorded
 
-GRADIENT_TOLERANCE = 1e-3
 pytestmark = pytest.mark.usefixtures("as_on_card")
 
 
@@ -24,26 +23,6 @@ def without_inductor(monkeypatch):
 
 def cases_with(*usual):
     return [name if name in usual else pytest.param(name, marks=pytest.mark.exhaustive) for name in CASES]
-
-
-def weights(run):
-    return run.policy.controller.state_dict()
-
-
-def assert_compiled_agrees_with_eager(name, device, folder):
-    rows = {"eager": {}, "fused": {}}
-    eager = trained(name, device, 160, on_log=rows["eager"].update, capture=False)
-    fused = trained(name, device, 160, on_log=rows["fused"].update, capture=graphs_for(device), compile=True)
-    assert count_graphs(fused) >= 2
-    assert gradient_error(fused, eager) < GRADIENT_TOLERANCE
-    assert_same(weights(fused), weights(eager), 2e-5)  # a fifth of one step
-    expected = {name: value for name, value in rows["eager"].items() if not name.endswith("per_second")}
-    assert {name: rows["fused"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5, nan_ok=True)
-    if not name.endswith("host"):
-        fused.save(folder)
-        resumed = hl.Trainer.load(folder, device=device, compile=False)
-        resumed.train(), fused.train()
-        assert gradient_error(resumed, fused) < GRADIENT_TOLERANCE
 
 
 @pytest.mark.slow

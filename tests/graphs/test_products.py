@@ -5,7 +5,9 @@ import torch
 
 from hotloop.graphs import products
 from hotloop.graphs.compiled import Compiled
+from hotloop.graphs.native import program as native
 from hotloop.graphs.shortcuts import as_on_a_card
+from hotloop.kernels import fused
 from hotloop.nets.mlp import MLP, EnsembleMLP
 
 aten = torch.ops.aten
@@ -49,7 +51,9 @@ def test_a_card_other_dtypes_and_scaled_products_are_left_to_torch():
 
 
 @pytest.mark.slow
-def test_compiled_gradients_through_onednn_equal_the_eager_ones():
+def test_compiled_gradients_through_onednn_equal_the_eager_ones(monkeypatch):
+    monkeypatch.setattr(native, "suits", lambda tape: False)
+    monkeypatch.setattr(fused, "kernels_for_mlp", lambda *_: None)
     torch.manual_seed(0)
     network = torch.nn.Sequential(MLP(128, (), 128), EnsembleMLP(2, 128, (128,), 1, activation=torch.tanh))
     x = torch.zeros(128, 128)

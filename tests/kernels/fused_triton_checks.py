@@ -1,4 +1,4 @@
-"""Checks of the fused Triton kernels that need a process of their own: `interpret`, or `compile` with an architecture."""
+"""Checks of the fused Triton kernels that need a process of their own: `interpret`, or `compile ARCHITECTURE`."""
 
 import math
 import sys

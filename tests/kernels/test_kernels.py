@@ -65,19 +65,32 @@ def test_falling_back_to_plain_torch_is_announced(monkeypatch):
         assert package._checked_kernels.__wrapped__(CPU) is reference
 
 
-def triton_check(*args, interpret):
+def triton_check(*args, interpret, script="triton_checks.py"):
     pytest.importorskip("triton")
-    command = [sys.executable, Path(__file__).with_name("triton_checks.py"), *args]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": interpret}, capture_output=True, text=True)
+    command = [sys.executable, Path(__file__).with_name(script), *args]
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    variables = os.environ | {"TRITON_INTERPRET": interpret, "PYTHONPATH": paths}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 def test_triton_equals_the_reference_in_the_interpreter():
-    assert "agreed at 4 sizes" in triton_check("interpret", interpret="1")
+    assert "agreed at 5 sizes" in triton_check("interpret", interpret="1")
 
 
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_triton_compiles(architecture):
     compiled = triton_check("compile", architecture, interpret="0").split()
     assert compiled == ["_append", "_find", "_find_live", "_look_ahead", "_sum_top", "_weigh", "_write"]
+
+
+@pytest.mark.slow
+def test_the_fused_triton_kernels_equal_torch_in_the_interpreter():
+    assert "agreed" in triton_check("interpret", interpret="1", script="fused_triton_checks.py")
+
+
+@pytest.mark.slow
+def test_the_fused_triton_kernels_compile_for_an_h100():
+    compiled = triton_check("compile", "90", interpret="0", script="fused_triton_checks.py").split()
+    assert compiled == ["_advantages", "_backward", "_forward", "_squares", "_step"]

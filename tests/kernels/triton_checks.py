@@ -11,7 +11,8 @@ from hotloop.kernels import cuda, reference
 from hotloop.kernels.selfcheck import exercise
 
 CPU = torch.device("cpu")
-SIZES = [(1, 20, 1), (5, 100, 33), (40, 500, 256), (300, 3600, 4500)]  # lanes, length, rows: depths 1, 2, 3 and 5
+# Lanes, length and rows, for trees of one to five levels.
+SIZES = [(1, 20, 1), (5, 100, 33), (9, 300, 128), (40, 500, 256), (300, 3600, 4500)]
 CANARY, MARGIN = 0xA5, 4096
 
 
@@ -53,7 +54,7 @@ def compile_instead_of_launching(architecture):
 
 def compile_for(architecture):
     compiled = compile_instead_of_launching(architecture)
-    for size in (SIZES[0], SIZES[-1]):
+    for size in (SIZES[0], SIZES[2], SIZES[-1]):
         exercise(cuda, CPU, *size)
     print(*sorted(compiled))
 

@@ -6,6 +6,8 @@ from hotloop.cli.flags import words_of
 from hotloop.cli.recipe import Recipe
 from hotloop.cli.scores import print_table
 from hotloop.cli.train import Settings, Train
+from hotloop.kernels.fused import noting_paths
+from hotloop.kernels.mlp import Architecture
 from hotloop.reports.timing import Timing, time_pretraining, time_training
 from hotloop.settings import require_positive
 
@@ -21,14 +23,23 @@ class Bench(Train[Settings]):
         require_positive(seconds=self.seconds)
         wanted = self.wanted(typed)
         recipe = Recipe.in_its_folder(wanted, words_of(self.trust)) if wanted.get("resume") else Recipe.of(wanted)
-        with replace(recipe, options=replace(recipe.options, run_dir=None, eval_every=None)).trainer() as trainer:
+        recipe = replace(recipe, options=replace(recipe.options, run_dir=None, eval_every=None))
+        with recipe.trainer() as trainer, noting_paths() as paths:
             offline = trainer.pretrain_updates and time_pretraining(trainer, self.seconds)
             online = trainer.total_steps and time_training(trainer, self.seconds)
         if offline and trainer.ranks.index == 0:
             print(f"Pretraining: {offline:,.0f} updates/s")
         if online and trainer.ranks.index == 0:
             _show(online)
+        if paths and trainer.ranks.index == 0:
+            print()
+            print_table([("MLP", "runs on"), *((_name(x), " and ".join(sorted(names))) for x, names in paths.items())])
         return 0
+
+
+def _name(network: Architecture) -> str:
+    widths = "-".join(map(str, network.widths))
+    return widths if network.members is None else f"{network.members} of {widths}"
 
 
 def _show(timing: Timing) -> None:

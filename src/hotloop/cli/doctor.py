@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 import torch
 
+from hotloop.graphs.native.cache import cache_folder
 from hotloop.io.run_folder import versions
 from hotloop.kernels import kernel_name, kernels_for, reference
+from hotloop.kernels.fused import PLAIN, fused_kernels
 from hotloop.kernels.selfcheck import disagreement
 from hotloop.system.devices import describe_device, free_bytes, resolve_device
 from hotloop.testing.agreement import CASES
@@ -47,6 +49,8 @@ class Doctor:
             **versions(),
             "device": f"{describe_device(device)}, {free_bytes(device) / 2**30:.1f} GiB free",
             "kernels": kernel_name(kernels) + (" (the slow fallback)" if fell_back else ""),
+            "fused networks": fused.NAME if (fused := fused_kernels(device)) else f"none, so {PLAIN} runs them",
+            "cache": cache_folder() or "none",
             "self-check": "passed" if wrong is None else f"FAILED: {wrong} differ from the reference's",
         }
         for name, value in (rows | (_system(device) if self.full else {})).items():

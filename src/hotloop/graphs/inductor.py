@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.exc import InvalidCxxCompiler
@@ -17,11 +18,27 @@ from torch._inductor.utils import clear_caches
 from hotloop.errors import CompileError
 from hotloop.graphs.private import aten
 from hotloop.graphs.products import quickest_form
-from hotloop.graphs.tape import Operation, storage, storages, stretches
-from hotloop.trees import tree_map
+from hotloop.graphs.shortcuts import takes_shortcuts
+from hotloop.graphs.stretches import stretches
+from hotloop.graphs.tape import Operation, storage, storages
+from hotloop.trees import tree_leaves, tree_map
 
 _WORTH_FUSING = 2  # operations
 _OPTIONS = {"size_asserts": False, "alignment_asserts": False, "cpp.use_decompose_tanh": True}
+# On a card the time goes on launches. So kernels that do not depend on each other share one, a concatenation is one
+# kernel however many parts it has, and a short sum is written out in the kernel that uses it.
+_FOR_FEWER_LAUNCHES: dict[str, Any] = {
+    "combo_kernels": True,
+    "combo_kernel_allow_mixed_sizes": 2,
+    "combo_kernels_autotune": 0,
+    "force_pointwise_cat": True,
+    "unroll_reductions_threshold": 17,
+}
+if hasattr(config, "combo_kernel_peak_memory_pct_threshold"):  # a limit in percent, which tiny tensors exceed
+    _FOR_FEWER_LAUNCHES |= {
+        "combo_kernel_peak_memory_pct_threshold": None,
+        "combo_kernel_peak_memory_increase_gb": 0.05,
+    }
 
 
 def finds_cpp_compiler() -> bool:
@@ -36,16 +53,20 @@ class FusedProgram:
 
     def __init__(self, name: str, tape: list[Operation], needed_later: set[int], deterministic: bool) -> None:
         self.name, self.options = name, _OPTIONS | {"deterministic": deterministic}
+        if not all(
+            takes_shortcuts(x.device) for x in tree_leaves([each[1:] for each in tape]) if isinstance(x, Tensor)
+        ):
+            self.options |= _FOR_FEWER_LAUNCHES
         self.parts: list[Callable[[], object]] = []
         for stretch in reversed(stretches(tape)):
-            needed_later |= storages([operation[1:] for operation in stretch.after])
+            needed_later |= storages([operation[1:] for operation in stretch.kernels])
             work = [operation for operation in stretch.fused if not operation.is_view]
             if len(work) < _WORTH_FUSING:
-                middle = [self.leave_unfused(operation) for operation in work]
+                first = [self.leave_unfused(operation) for operation in work]
             else:
-                middle = [self.fuse(*_as_graph(stretch.fused, needed_later))]
-            self.parts[:0] = [*map(self.leave_unfused, stretch.before), *middle, *map(self.leave_unfused, stretch.after)]
-            needed_later |= storages([operation[1:] for operation in stretch.before + work])
+                first = [self.fuse(*_as_graph(stretch.fused, needed_later))]
+            self.parts[:0] = [*first, *map(self.leave_unfused, stretch.kernels)]
+            needed_later |= storages([operation[1:] for operation in work])
 
     def leave_unfused(self, operation: Operation) -> Callable[[], object]:
         return operation.repeater()
@@ -134,7 +155,7 @@ def _as_graph(operations: list[Operation], needed_later: set[int]) -> tuple[fx.G
             continue  # it is pinned like its base, and becomes an input if it is used
         if torch.Tag.inplace_view in function.tags:
             function = getattr(getattr(aten, function.overloadpacket.__name__[:-1]), function._overloadname)
-        function = quickest_form(function, args, kwargs)
+        function = _add_at_one_place if _scatters_once(operation) else quickest_form(function, args, kwargs)
         given = storages((args, kwargs))
         node = graph.call_function(function, *tree_map(node_of, (args, kwargs)))
         for i, leaf in enumerate([result] if isinstance(result, Tensor) else result or ()):
@@ -148,6 +169,20 @@ def _as_graph(operations: list[Operation], needed_later: set[int]) -> tuple[fx.G
             graph.call_function(aten.copy_.default, (placeholder(tensor), node))
     graph.output(())
     return fx.GraphModule(torch.nn.Module(), graph), inputs
+
+
+def _scatters_once(operation: Operation) -> bool:
+    """As the gradient of choosing one action's value in each row does."""
+    if operation.function is not aten.scatter_add.default or operation.kwargs:
+        return False
+    table, dim, index, source = operation.args
+    return table.dim() > 0 and index.shape == source.shape == table.narrow(dim, 0, min(1, table.shape[dim])).shape
+
+
+def _add_at_one_place(table: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Unlike a scatter, this needs no kernel of its own."""
+    places = torch.arange(table.shape[dim], device=table.device)[(None,) * (table.dim() - 1)].movedim(-1, dim)
+    return table + torch.where(places == index, source, 0)
 
 
 def _identity(tensor: Tensor) -> tuple[Any, ...]:

@@ -1,15 +1,13 @@
 """How many kernels a recorded call would launch on a card. Triton's are counted where they would be launched."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import triton
 from torch import Tensor, fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotloop.graphs.capture import Captured
 from hotloop.graphs.cuda_codegen import generate_for_cuda
@@ -17,7 +15,7 @@ from hotloop.graphs.guard import guarded
 from hotloop.graphs.inductor import FusedProgram
 from hotloop.graphs.private import is_torch_operation
 from hotloop.graphs.shortcuts import with_a_cards_kernels
-from hotloop.graphs.tape import ALLOCATIONS, Operation, Tracer, storages
+from hotloop.graphs.tape import Operation, Tracer, storages
 from hotloop.trees import Tree, tree_leaves
 
 

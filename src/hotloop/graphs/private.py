@@ -34,7 +34,7 @@ def is_ordinary(x: object) -> bool:
 def backward_pass_wants(node: Any) -> bool:
     """Whether the backward pass that is running has any use for the gradient that would go to this node."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # which is how it answers for a leaf that `autograd.grad` was asked about
         return True
 

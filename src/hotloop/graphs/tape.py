@@ -1,7 +1,6 @@
-"""One real call of a function, as the operations that it ran, sorted into stretches that can be fused."""
+"""One real call of a function, as the operations that it ran."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,11 +49,15 @@ class Operation(NamedTuple):
     def memory(self) -> set[int]:
         return storages(self[1:])
 
+    def made(self) -> set[int]:
+        """The storages that it allocated."""
+        return storages(self.result) - storages(self[1:3])
+
     @property
     def copies_when_repeated(self) -> int:
         """A result that the operation allocates must be copied to where the first one was."""
         is_fill = getattr(self.function, "overloadpacket", None) in _FILLS
-        return 0 if is_fill else len(storages(self.result) - storages(self[1:3]))
+        return 0 if is_fill else len(self.made())
 
     def repeater(self) -> Callable[[], object]:
         """A function that does it again, into the same memory."""
@@ -86,34 +89,16 @@ class Tracer(Guard):
         return result
 
 
-@dataclass
-class Stretch:
-    """Operations to fuse, between kernels that run as they are."""
-
-    before: list[Operation] = field(default_factory=list)
-    fused: list[Operation] = field(default_factory=list)
-    after: list[Operation] = field(default_factory=list)
-
-
-def stretches(tape: list[Operation]) -> list[Stretch]:
-    """A kernel moves past operations that share no memory with it, so that few stretches are needed."""
-    found, in_fused, in_after = [Stretch()], set[int](), set[int]()
-    for operation in tape:
-        last, memory = found[-1], operation.memory()
-        if operation.is_view:
-            last.fused.append(operation)
-        elif operation.is_fusable:
-            if memory & in_after:
-                found.append(last := Stretch())
-                in_fused, in_after = set(), set()
-            last.fused.append(operation)
-            in_fused |= memory
-        elif last.after or memory & in_fused:
-            last.after.append(operation)
-            in_after |= memory
-        else:
-            last.before.append(operation)
-    return found
+def written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """A kernel of ours does not say which of its arguments it writes to, and neither does torch's BatchNorm."""
+    if not is_torch_operation(operation) or "batch_norm" in operation.__name__:
+        written: Any = args, kwargs
+    elif torch.Tag.inplace_view in operation.tags:
+        written = None
+    else:
+        declared, given = operation._schema.arguments, named_arguments(operation, args, kwargs)
+        written = [given[each.name] for each in declared if each.alias_info and each.alias_info.is_write]
+    return (leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor) and leaf.numel())
 
 
 def named_arguments(function: Any, args: Tree, kwargs: dict[str, Any]) -> dict[str, Any]:

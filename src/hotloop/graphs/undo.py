@@ -4,7 +4,7 @@ The compiler must see real calls before it has any code to run. Taking those bac
 from the very first call, so a resumed run rounds exactly as the unbroken one does.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from hotloop.graphs.guard import generator_id
-from hotloop.graphs.private import aten, is_torch_operation
-from hotloop.graphs.tape import ALLOCATIONS, named_arguments, storage, storages
+from hotloop.graphs.private import aten
+from hotloop.graphs.tape import ALLOCATIONS, storage, storages, written_by
 from hotloop.trees import tree_leaves
 
 Restore = Callable[[], object]
@@ -36,7 +36,7 @@ class Journal:
         """`launch()` does the operation."""
         for leaf in tree_leaves((args, kwargs)):
             self._note_generator(leaf)
-        for tensor in _written_by(operation, args, kwargs):
+        for tensor in written_by(operation, args, kwargs):
             self._note_write(tensor, operation, args)
         result = launch()
         made = storages(result) - storages((args, kwargs))
@@ -77,18 +77,6 @@ class Journal:
         is_new = key not in self._noted
         self._noted.add(key)
         return is_new
-
-
-def _written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    """A kernel of ours does not say which of its arguments it writes to, and neither does torch's BatchNorm."""
-    if not is_torch_operation(operation) or "batch_norm" in operation.__name__:
-        written: Any = args, kwargs
-    elif torch.Tag.inplace_view in operation.tags:
-        written = None
-    else:
-        declared, given = operation._schema.arguments, named_arguments(operation, args, kwargs)
-        written = [given[each.name] for each in declared if each.alias_info and each.alias_info.is_write]
-    return (leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor) and leaf.numel())
 
 
 def _all_bytes(tensor: Tensor) -> Tensor:

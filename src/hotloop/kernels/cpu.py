@@ -137,7 +137,9 @@ class Direct:
     def __init__(self, tree: SumTree, fields: dict[str, Tree], added: Tensor, beta: Tensor, shaping: Tensor) -> None:
         self.levels, self.fields = _members(tree), fields
         self.added, self.beta, self.shaping = added.numpy(), beta.numpy(), shaping.numpy()
-        arrays = {name: view_of(field) if isinstance(field, Tensor) else None for name, field in fields.items()}
+        arrays: dict[str, Any] = {
+            name: view_of(field) if isinstance(field, Tensor) else None for name, field in fields.items()
+        }
         self.arrays = None if any(array is None for array in arrays.values()) else arrays
         self._make_room(0)
 

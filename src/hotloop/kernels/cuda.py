@@ -26,7 +26,7 @@ INFINITY = tl.constexpr(float("inf"))
 # The interpreter's cost is per program, so it gets few large ones.
 TREE_ROWS = 128 if triton.knobs.runtime.interpret else 4  # rows per program, where a row reads 32 children
 FLAT_ROWS = 256  # rows per program, where a row is one value
-ONE_PROGRAM_ROWS = 32  # a write this small does all its phases in one launch
+ONE_PROGRAM_ROWS = 128  # a write this small does all its phases in one launch, with a warp for every eight rows
 
 
 take, put = reference.take, reference.put  # each field is already one launch
@@ -56,7 +56,8 @@ def write(
     rows, phases = len(indices), 2 + len(tree.starts)
     shared = (*tree[:3], indices, values, shaping, *stale, bad, tree.starts)
     if rows <= ONE_PROGRAM_ROWS:
-        _launch(_write, rows, triton.next_power_of_2(rows), *shared, 0, phases)
+        padded = triton.next_power_of_2(rows)
+        _launch(_write, rows, padded, *shared, 0, phases, warps=max(4, padded // 8))
         return
     # Programs cannot wait for each other, so each phase that depends on the last is a launch of its own.
     for first, last in ((0, 2),) if rows <= FLAT_ROWS else ((0, 1), (1, 2)):
@@ -83,13 +84,14 @@ def look_ahead(lanes: Lanes, indices: Tensor, n_step: int, gamma: float) -> tupl
     return results
 
 
-def _launch(kernel: Any, rows: int, rows_per_program: int, *args: Any) -> None:
+def _launch(kernel: Any, rows: int, rows_per_program: int, *args: Any, warps: int = 4) -> None:
     """Only the launch is opaque. Results are allocated outside it, so a compiled step need not copy them."""
 
     def launch(*args: Any) -> None:
         with torch.cuda.device_of(args[0]):
             # Fused multiply-adds would round differently from the other back ends.
-            kernel[(triton.cdiv(rows, rows_per_program),)](*args, rows, rows_per_program, enable_fp_fusion=False)
+            grid = (triton.cdiv(rows, rows_per_program),)
+            kernel[grid](*args, rows, rows_per_program, num_warps=warps, enable_fp_fusion=False)
 
     opaque(launch)(*args)
 

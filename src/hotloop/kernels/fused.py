@@ -3,8 +3,10 @@
 import functools
 import importlib
 import os
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -21,7 +23,18 @@ from hotloop.kernels.mlp import MOST_LAYERS, Architecture, fused_mlp, parameter_
 from hotloop.kernels.shortcuts import in_pieces
 from hotloop.losses import generalized_advantages
 
-SWITCH = "HOTLOOP_FUSED"
+SWITCH, PLAIN = "HOTLOOP_FUSED", "plain torch"
+_watchers: list[defaultdict[Architecture, set[str]]] = []
+
+
+@contextmanager
+def noting_paths() -> Iterator[Mapping[Architecture, set[str]]]:
+    """For each kind of MLP that is called within this, what has run it. That may depend on the size of a batch."""
+    _watchers.append(defaultdict(set))
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
 
 
 def fused_kernels(device: torch.device) -> FusedKernels | None:
@@ -41,8 +54,10 @@ def _checked(device: torch.device) -> FusedKernels | None:
 
 
 @functools.cache
-def _works_for(kernels: FusedKernels, architecture: Architecture, device: torch.device) -> bool:
+def _works_for(architecture: Architecture, device: torch.device) -> bool:
     """Triton builds other code for each network, so each is checked."""
+    kernels = fused_kernels(device)
+    assert kernels is not None
     check = functools.partial(mlp_disagreement, kernels, architecture, device)
     return _passes(check, f"the network of widths {architecture.widths} runs", device)
 
@@ -66,10 +81,14 @@ def _passes(check: Callable[[], str | None], what_runs: str, device: torch.devic
 def mlp(
     architecture: Architecture, activation: Callable[[Tensor], Tensor], parameters: Sequence[Tensor], x: Tensor
 ) -> Tensor:
+    kernels = None
     if _is_covered(architecture, parameters, x):
         rows = x.shape[-2] if architecture.members else x.numel() // x.shape[-1]
-        if kernels := kernels_for_mlp(architecture, rows, x.device):
-            return fused_mlp(kernels, architecture, parameters, x)
+        kernels = kernels_for_mlp(architecture, rows, x.device)
+    for paths in _watchers:
+        paths[architecture].add(kernels.NAME if kernels else PLAIN)
+    if kernels:
+        return fused_mlp(kernels, architecture, parameters, x)
     layers = functools.partial(plain_mlp, architecture, activation, parameters)
     return in_pieces(layers, x, (architecture.members or 1) * max(architecture.widths))
 
@@ -81,7 +100,7 @@ def kernels_for_mlp(architecture: Architecture, rows: int, device: torch.device)
     kernels = fused_kernels(device)
     if kernels is None or not kernels.suits_mlp(architecture, rows):
         return None
-    return kernels if device.type == "cpu" or _works_for(kernels, architecture, device) else None
+    return kernels if device.type == "cpu" or _works_for(architecture, device) else None
 
 
 def _is_covered(architecture: Architecture, parameters: Sequence[Tensor], x: Tensor) -> bool:

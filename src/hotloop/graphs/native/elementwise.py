@@ -143,7 +143,7 @@ def elementwise(name: str, given: Arguments, out: Tensor) -> list[Loop] | None:
 
 def _computed_in(name: str, given: Arguments, out: Tensor) -> torch.dtype:
     if name in ("copy", "_to_copy"):
-        source = given.get("src", given["self"])
+        source = given["src" if name == "copy" else "self"]
         goes_through_int64 = source.is_floating_point() and out.dtype in (torch.uint8, torch.int8, torch.int16)
         return torch.int64 if goes_through_int64 else out.dtype
     if name in ("isnan", "logical_not"):

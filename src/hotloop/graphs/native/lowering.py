@@ -164,7 +164,7 @@ def _index_copy(given: Arguments, out: Tensor) -> Work | None:
 
 def _scatter(sign: str) -> Callable[[Arguments, Tensor], Work | None]:
     def rule(given: Arguments, out: Tensor) -> Work | None:
-        index, source = given["index"], given.get("src", given.get("value"))
+        index, source = given["index"], given["src" if "src" in given else "value"]
         if "reduce" in given or not index.dim() == out.dim() > 0:
             return None
         if isinstance(source, Tensor):

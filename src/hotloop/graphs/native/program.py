@@ -82,7 +82,7 @@ class _Calls:
     def __init__(self, calls: list[Call]) -> None:
         self.length, self._run = len(calls), runtime().run
         self._arguments = [ctypes.create_string_buffer(call.arguments) for call in calls]
-        functions = [ctypes.cast(call.function, ctypes.c_void_p).value for call in calls]
+        functions = [ctypes.cast(call.function, ctypes.c_void_p).value or 0 for call in calls]
         entries = zip(functions, map(ctypes.addressof, self._arguments), strict=True)
         self._table = (ctypes.c_int64 * (2 * len(calls)))(*itertools.chain(*entries))
         self._once = self._call(1)

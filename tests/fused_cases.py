@@ -21,6 +21,11 @@ def networks():
     return [(Architecture(widths, *kind), rows) for kind, (widths, rows) in zip(kinds, sizes, strict=False)]
 
 
+def elu(x):
+    """At NaN, the slope of torch's own is 1 or NaN, by where in a vector the value falls."""
+    return torch.where(x <= 0, x.clamp(max=0).expm1(), x)
+
+
 def check_mlp(kernels, network, rows, device="cpu", spoils=None):
     """`spoils` names what gets one value that is not finite: the "inputs", a "weight", or the outputs' "gradient"."""
     torch.manual_seed(rows)
@@ -42,7 +47,8 @@ def check_mlp(kernels, network, rows, device="cpu", spoils=None):
         return [each.detach().cpu().double() for each in found]
 
     def plain(parameters, x):
-        return plain_mlp(network, FUNCTIONS[network.activation][0], parameters, x)
+        activation = elu if network.activation == Activation.ELU else FUNCTIONS[network.activation][0]
+        return plain_mlp(network, activation, parameters, x)
 
     found = results(lambda *inputs: fused_mlp(kernels, network, *inputs), device=device)
     exact, rounded = results(plain, dtype=torch.float64), results(plain, dtype=torch.float32)
