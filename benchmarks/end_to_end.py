@@ -12,7 +12,7 @@ import hotloop as hl
 
 ENV = "CartPole-v1"
 RUN = 10**6  # what the schedules follow
-SHARED_DQN = {"gamma": 0.99, "learning_starts": 1000, "max_grad_norm": 10.0}
+SHARED_DQN = {"gamma": 0.99, "learning_starts": 1000}
 SHARED_PPO = {"gamma": 0.99, "gae_lambda": 0.95}
 HEADER = "| Task | Library | Steps a second | Against the first | First turn, s |\n|---|---|---|---|---|"
 
@@ -20,6 +20,7 @@ HEADER = "| Task | Library | Steps a second | Against the first | First turn, s 
 def our_dqn(batch_size=64, prioritized=False):
     return hl.DQN(
         **SHARED_DQN,
+        max_grad_norm=10.0,  # Stable-Baselines3's default; SBX does not clip
         batch_size=batch_size,
         lr=1e-3,
         lr_decay=False,
@@ -97,7 +98,7 @@ def table(device, rounds, all_peers=False, sbx=False):
     yield HEADER
     for name, settings, their_model, steps in (
         ("DQN", our_dqn(), their_dqn, 1200),
-        ("PPO", our_ppo(), their_ppo, 3072),
+        ("PPO", our_ppo(), their_ppo, 10_240),
     ):
         build = partial(hl.Trainer, ENV, settings, total_steps=RUN, device=device, progress=False)
         turns = {"Stable-Baselines3": partial(their_model(device).learn, reset_num_timesteps=False)}

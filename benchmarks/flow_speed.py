@@ -4,16 +4,21 @@ import argparse
 import statistics
 import subprocess
 import sys
+import time
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
 import torch
 from learning import EVALUATION_SEED
-from timing import machine, microseconds_per_call
+from timing import machine, microseconds_per_call, pin_to_one_core
 
 import hotloop as hl
 from hotloop import flow
+from hotloop.graphs.compiled import Compiled
+from hotloop.graphs.private import onednn_linear
 from hotloop.graphs.tape import Tracer
+from hotloop.kernels import fused
 
 PRODUCTS = {"mm": torch.mm, "addmm": torch.mm, "bmm": torch.bmm, "baddbmm": torch.bmm}
 SEARCHES = {
@@ -26,28 +31,47 @@ SEARCHES = {
 }
 
 
-def random_dataset():
+def random_dataset(observations=4, actions=2):
     rng = np.random.default_rng(0)
-    episode = {"observations": rng.normal(size=(1001, 4)), "actions": rng.uniform(-1, 1, (1000, 2))}
+    episode = {"observations": rng.normal(size=(1001, observations)), "actions": rng.uniform(-1, 1, (1000, actions))}
     return hl.OfflineDataset.from_episodes([episode | {"rewards": -rng.random(1000)}])
 
 
 def update():
-    agent = hl.Trainer(None, hl.FMQ.published(), dataset=random_dataset(), device="cpu", progress=False).agent
+    """Each compiled update, beside the matrix products that it would make in plain torch."""
+    agents = []
+    for settings in (hl.FMQ(learning_starts=0), hl.FMQ.published()):
+        trainer = hl.Trainer("Pendulum-v1", settings, dataset=random_dataset(3, 1), device="cpu", progress=False)
+        trainer.pretrain(2)
+        trainer.train(16)
+        agents.append(trainer.agent)
+    for name, work, calls in (
+        ("Default, offline", agents[0].offline_update, 100),
+        ("Default, online", agents[0].online_update, 100),
+        ("Published sizes, offline", agents[1].offline_update, 1),
+    ):
+        products = [quickest(*product) for product in products_of(work)]
+        turns = {"whole": Compiled(work), "alone": lambda products=products: [product() for product in products]}
+        whole, alone = microseconds_per_call(turns, calls, 7, clock=time.process_time).values()
+        cost = f"{whole / 1000:.2f} ms | {alone / 1000:.2f} ms in {len(products)} products"
+        yield f"| {name} | {cost} | {whole / alone:.2f} |"
+
+
+def products_of(work):
     tracer = Tracer("update")
-    agent.progress.fill_(1)
-    tracer.fuses = True  # so that the products are recorded whole, which is their quickest form
-    with tracer.watching():
-        agent.offline_update()
+    tracer.fuses = True  # so that the products are recorded whole
+    with patch.object(fused, "kernels_for_mlp", return_value=None), tracer.watching():
+        work()
     found = ((PRODUCTS.get(x.function.__name__.partition(".")[0]), x) for x in tracer.tape)
-    products = [(product, *x.args[-2:], x.result) for product, x in found if product]
+    return [(product, *x.args[-2:], x.result) for product, x in found if product]
 
-    def products_alone():
-        for product, left, right, result in products:
-            product(left, right, out=result)
 
-    whole, alone = microseconds_per_call({"whole": agent.offline_update, "alone": products_alone}, 1, 7).values()
-    yield f"| {whole / 1000:.0f} ms | {alone / 1000:.0f} ms in {len(products)} products | {whole / alone:.2f} |"
+def quickest(product, left, right, result):
+    """By torch's BLAS, or by oneDNN, which is up to twice as quick on some processors."""
+    pairs = list(zip(left, right.mT, strict=True)) if left.dim() == 3 else [(left, right.T)]
+    ways = {"BLAS": lambda: product(left, right, out=result), "oneDNN": lambda: [onednn_linear(*x) for x in pairs]}
+    times = microseconds_per_call(ways, 5, 3)
+    return ways[min(times, key=times.get)]
 
 
 def memory():
@@ -96,7 +120,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (update, memory, searches, decisions)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
-    torch.set_num_threads(1)
+    pin_to_one_core()
     for part in parser.parse_args().parts:
         print(f"{part}: {machine()}")
         for line in parts[part]():

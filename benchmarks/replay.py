@@ -5,7 +5,7 @@ import time
 import gymnasium as gym
 import numpy as np
 import torch
-from timing import machine, microseconds_per_call
+from timing import machine, microseconds_per_call, pin_to_one_core
 
 import hotloop as hl
 
@@ -89,7 +89,7 @@ def measure_memory():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
+    pin_to_one_core()
     print(machine())
     compare_speed()
     measure_memory()
