@@ -15,7 +15,7 @@ from hotloop.agents import BUILT_IN
 ROOT = Path(hotloop.__file__).parent
 FILES = {".".join(file.relative_to(ROOT.parent).with_suffix("").parts): file for file in ROOT.rglob("*.py")}
 FLOORS = [
-    {"errors", "interrupts", "module", "trees"},
+    {"docstrings", "errors", "interrupts", "module", "trees"},
     {"settings"},
     {"graphs", "spaces", "values", "losses"},
     {"system"},

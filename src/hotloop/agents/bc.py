@@ -25,6 +25,7 @@ from hotloop.contract import (
     on_host,
     settings_for_run,
 )
+from hotloop.docstrings import explaining_fields
 from hotloop.errors import SettingError
 from hotloop.nets.distributions import ActionDistribution, only_legal
 from hotloop.nets.encoders import Encoder, EncoderFactory, has_image
@@ -45,6 +46,7 @@ IMAGE_DEFAULTS: dict[str, Any] = {"lr": 3e-4, "batch_size": 32, "hidden": ()}
 MEASURED_ROWS = 8192  # give the statistics of observations and actions
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class BC(Settings):

@@ -30,6 +30,7 @@ from hotloop.contract import (
     checked_result,
     settings_for_run,
 )
+from hotloop.docstrings import explaining_fields
 from hotloop.errors import SettingError, warn
 from hotloop.graphs.cuda import concurrently
 from hotloop.losses import conservative_penalty, quantile_loss, td_loss, td_target
@@ -66,6 +67,7 @@ IMAGE_DEFAULTS: dict[str, Any] = {"lr": 2.5e-4, "batch_size": 32, "hidden": ()}
 DIVERGED = 10  # times the largest value that the rewards allow
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class DQN(Settings):

@@ -27,6 +27,7 @@ from hotloop.contract import (
     Work,
     settings_for_run,
 )
+from hotloop.docstrings import explaining_fields
 from hotloop.errors import DatasetError, SettingError, SpaceError
 from hotloop.nets.distributions import only_legal
 from hotloop.nets.encoders import Encoder, has_image
@@ -57,6 +58,7 @@ from hotloop.trees import Tree, tree_map
 PLANS_PER_DIMENSION, DISCRETE_PLANS, PLANS_PER_ELITE = 40, 400, 8
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class MPC(Settings):

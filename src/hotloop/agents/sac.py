@@ -28,6 +28,7 @@ from hotloop.contract import (
     checked_result,
     settings_for_run,
 )
+from hotloop.docstrings import explaining_fields
 from hotloop.errors import SettingError
 from hotloop.losses import td_loss, td_target
 from hotloop.nets.distributions import SquashedGaussian, bounded_action_size
@@ -62,6 +63,7 @@ VECTOR_DEFAULTS: dict[str, Any] = {"lr": 2e-3, "batch_size": 128, "capacity": 1_
 IMAGE_DEFAULTS: dict[str, Any] = {"lr": 2.5e-4, "batch_size": 64, "capacity": 100_000}
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class SAC(Settings):

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from hotloop import docstrings
 from hotloop.cli.algorithms import ALGORITHMS, CHOICES, is_an_algorithm, is_own
 from hotloop.cli.bench import Bench
 from hotloop.cli.config import algorithm_in, naming
@@ -67,7 +68,7 @@ def _commands() -> Any:
         return any_of(Annotated[kind, tyro.conf.subcommand(name, description=about)] for name, kind, about in commands)
 
     def algorithms() -> Any:
-        about = {name: kind.__doc__ for name, kind in ALGORITHMS.items()}
+        about = {name: docstrings.description(kind) for name, kind in ALGORITHMS.items()}
         about["module:Class"] = "An algorithm of your own, from the working folder or an installed package."
         return one_of(*((name, make_dataclass(name, []), text) for name, text in about.items()))
 

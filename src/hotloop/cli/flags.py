@@ -1,12 +1,9 @@
 """An algorithm's settings as flags, and the flags that give an environment its arguments and wrappers."""
 
-import ast
 import dataclasses
 import functools
-import inspect
 import itertools
 import re
-import textwrap
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
@@ -15,6 +12,7 @@ from tyro.conf import DisallowNone, UseAppendAction, arg
 
 from hotloop.cli.algorithms import algorithm_class
 from hotloop.cli.options import flag, label_of_setting
+from hotloop.docstrings import description, field_docs
 from hotloop.envs.literals import typed_arguments
 from hotloop.envs.wrapper_calls import WrapperCall
 from hotloop.io.own_settings import as_plain, default_of, fields_of, setting_types
@@ -75,16 +73,14 @@ def settings_flags(algorithm: str) -> type:
 
 @functools.cache
 def _settings_flags(algorithm: str, kind: type) -> type:
-    hints, about = setting_types(kind), _field_docs(kind)
+    hints, about = setting_types(kind), field_docs(kind)
     flagless = [name for name, hint in hints.items() if takes_code(hint) or name.startswith("_")]
     flags = [
         _flag(name, without_code(hints[name]), default_of(field), about.get(name, ""))
         for name, field in fields_of(kind).items()
         if name not in flagless
     ]
-    # A dataclass without a docstring is given its signature as one.
-    doc = "" if (kind.__doc__ or "").startswith(f"{kind.__name__}(") else inspect.cleandoc(kind.__doc__ or "")
-    doc += f"\n\nNo flag can give {', '.join(flagless)}." * bool(flagless)
+    doc = description(kind) + f"\n\nNo flag can give {', '.join(flagless)}." * bool(flagless)
     members = {"__doc__": doc.strip() or f"Of {kind.__name__}."}
     return dataclasses.make_dataclass(algorithm, flags, namespace=members, frozen=True, kw_only=True)
 
@@ -99,23 +95,3 @@ def _flag(name: str, hint: Any, default: Any, about: str) -> tuple[str, Any, Any
     elif not fits(default, hint):  # only a flag that is typed counts, so any stand-in will do
         hint, default, note = Annotated[hint | None, DisallowNone], None, note or "(default: as its class has it)"
     return name, Annotated[hint, arg(name=label_of_setting(name), help=about, help_behavior_hint=note)], default
-
-
-def _field_docs(kind: type) -> dict[str, str]:
-    """The string below each field, or else the comment after it."""
-    docs = {}
-    for base in filter(dataclasses.is_dataclass, reversed(kind.__mro__)):
-        try:
-            source = textwrap.dedent(inspect.getsource(base))
-            body = getattr(ast.parse(source).body[0], "body", [])
-        except (OSError, TypeError, SyntaxError):  # it was not made by a class statement in a file
-            continue
-        lines = source.encode().splitlines()  # the parser counts bytes
-        for statement, following in itertools.zip_longest(body, body[1:]):
-            match statement, following:
-                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                    docs[name] = " ".join(text.split())
-                case ast.AnnAssign(target=ast.Name(id=name), end_lineno=int(line), end_col_offset=end), _:
-                    if comment := lines[line - 1][end:].decode().strip("#: "):
-                        docs[name] = comment
-    return docs

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from hotloop.docstrings import explaining_fields
 from hotloop.flow import estimators
 from hotloop.flow.particles import Particles, pick, warn_of_collapse
 from hotloop.flow.search import Search, draw
@@ -15,6 +16,7 @@ from hotloop.values import LogSumExpGrad, effective_sample_size, log_mean_exp, s
 PROBES = 64  # the actions whose rewards set an automatic temperature
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class Guided(Search, Checked):
@@ -72,6 +74,7 @@ class Guided(Search, Checked):
         return tilted.grad - plain.grad, tilted.effective_sample_size
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class SMC(Search, Checked):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from hotloop.docstrings import explaining_fields
 from hotloop.flow.particles import Particles, Reward, differentiating, gradient, pick, spread, warn_of_collapse
 from hotloop.settings import Checked, Count, NonNegative, Positive, WholeNumber, suggesting_names
 from hotloop.trees import Tree
@@ -47,6 +48,7 @@ class Search(ABC):
         """One particle for each state."""
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True)
 class BestOfN(Search, Checked):
@@ -65,6 +67,7 @@ class BestOfN(Search, Checked):
         return actions if self.n == 1 else _best(particles, actions, 1)
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True)
 class Softmax(Search, Checked):
@@ -85,6 +88,7 @@ class Softmax(Search, Checked):
         return draw(particles, actions, logits)
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class BeamSearch(Search, Checked):

@@ -10,6 +10,7 @@ from gymnasium.spaces import Dict
 from torch import Tensor
 
 from hotloop.contract import GoalFunction, GoalTask
+from hotloop.docstrings import explaining_fields
 from hotloop.errors import SettingError, SpaceError, warn
 from hotloop.graphs.state import DeviceModule
 from hotloop.replay.store import Store, Window
@@ -23,6 +24,7 @@ _PROBE_ROWS, _PROBE_DISTANCES = 32, 41
 _ROUNDING_ACCIDENTS = 2  # steps that may lie so near a threshold that float32 puts them on its other side
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class Hindsight(Checked):

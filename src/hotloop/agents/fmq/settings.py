@@ -17,6 +17,7 @@ from hotloop.contract import (
     Settings,
     Spec,
 )
+from hotloop.docstrings import explaining_fields
 from hotloop.errors import SettingError
 from hotloop.flow import batches
 from hotloop.flow.denoiser import ActorFactory
@@ -54,6 +55,7 @@ IMITATION: dict[str, Any] = {
 }
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class FMQ(Settings):

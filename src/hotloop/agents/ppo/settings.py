@@ -15,6 +15,7 @@ from hotloop.contract import (
     Settings,
     Spec,
 )
+from hotloop.docstrings import explaining_fields
 from hotloop.errors import SettingError
 from hotloop.nets.distributions import ActionDistribution, StdType
 from hotloop.nets.encoders import EncoderFactory, has_image
@@ -71,6 +72,7 @@ RSL_RL: Defaults = {
 SHORTEST_ROLLOUT, MINIBATCH_ROWS_PER_ENV, LARGEST_IMAGE_MINIBATCH = 32, 4, 2048  # of the defaults
 
 
+@explaining_fields
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class PPO(Settings):
