@@ -6,15 +6,17 @@ On a CPU the times are processor times, on one thread.
 import argparse
 import statistics
 import time
+from unittest.mock import patch
 
 import torch
 from rsl_peer import Springs, runner
-from timing import machine
-from torch.profiler import ProfilerActivity, profile
+from timing import machine, pin_to_one_core
+from torch.profiler import ProfilerActivity, profile, record_function
 
 import hotloop as hl
+from hotloop.kernels.fused import fused_kernels
 
-PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::mv", "aten::addmv")
+PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::mv", "aten::addmv", "fused MLP")
 WARM_UP_ROUNDS = 1
 
 
@@ -39,7 +41,10 @@ def seconds_of(work, device):
 
 
 def share_in_products(work):
-    with profile(activities=[ProfilerActivity.CPU]) as profiled:
+    """A fused MLP counts whole, since its activations cannot be timed apart from its products."""
+    kernels = fused_kernels(torch.device("cpu"))
+    marked = {name: record_function("fused MLP")(getattr(kernels, name)) for name in ("mlp_forward", "mlp_backward")}
+    with patch.multiple(kernels, **marked), profile(activities=[ProfilerActivity.CPU]) as profiled:
         start = time.perf_counter()
         work()
         seconds = time.perf_counter() - start
@@ -53,7 +58,7 @@ def main():
     parser.add_argument("--compile", action="store_true", help="race both with their compilers too")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    torch.set_num_threads(1)
+    pin_to_one_core()
     works = contestants(args)
     times = {name: [] for name in works}
     for _ in range(WARM_UP_ROUNDS + args.compile + args.rounds):
@@ -62,7 +67,8 @@ def main():
     rates = {name: 24 * args.num_envs / statistics.median(found[-args.rounds :]) for name, found in times.items()}
     print(machine(args.device))
     for name, rate in rates.items():
-        share = f"{share_in_products(works[name]):.0%} in matrix products" if args.device == "cpu" else ""
+        can_be_profiled = args.device == "cpu" and "compiled" not in name
+        share = f"{share_in_products(works[name]):.0%} in matrix products" if can_be_profiled else ""
         print(f"| {name} | {rate:,.0f} steps a second | {rate / rates['rsl_rl']:.2f} | {share} |")
 
 

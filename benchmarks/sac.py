@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from learning import EVALUATION_SEED
-from timing import machine
+from timing import machine, pin_to_one_core
 
 import hotloop as hl
 
@@ -73,7 +73,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="+", choices=["speed", "reach", "bits"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     args = parser.parse_args()
-    torch.set_num_threads(1)
+    pin_to_one_core() if "speed" in args.parts else torch.set_num_threads(1)
     for part in args.parts:
         print(f"{part}: {machine()}", flush=True)
         for line in speed() if part == "speed" else globals()[part](args.seeds):
