@@ -89,3 +89,10 @@ def test_only_legal_actions_are_tried():
             return super().step(action)
 
     assert hl.check_env(Two) == []
+
+
+def test_an_attribute_named_device_need_not_be_torchs():
+    class Robot(Counter):
+        device = "left arm"
+
+    assert hl.check_env(Robot()) == []

@@ -86,6 +86,13 @@ def test_maniskill_on_another_device_or_from_a_factory_is_refused():
         make_env(BaseEnv, device="cpu")
 
 
+def test_a_dataset_takes_its_spaces_from_a_simulator_on_another_device():
+    simulator, zeros = BaseEnv(), torch.zeros(3)
+    simulator.device = torch.device("meta")
+    arrays = {"observations": {"state": torch.ones(3, 2)}, "actions": zeros, "terminals": zeros, "timeouts": zeros}
+    assert hl.load_dataset(arrays, gym.Wrapper(simulator)).action_space == BaseEnv.single_action_space
+
+
 def test_the_real_maniskill_gives_the_same_steps_bare_and_wrapped():
     pytest.importorskip("mani_skill.envs")
     from mani_skill.utils.wrappers import CPUGymWrapper

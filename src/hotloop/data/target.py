@@ -56,7 +56,7 @@ def opened(env: EnvLike | None) -> Iterator[Target]:
     if env is None:
         yield Target()
         return
-    with nullcontext(env) if isinstance(env, TensorEnv) else borrowed(env, None, "cpu") as batch:
+    with nullcontext(env) if isinstance(env, TensorEnv) else borrowed(env) as batch:
         yield Target.of(batch)
 
 

@@ -41,7 +41,7 @@ def check_env(env: EnvLike, episodes: int = 3, *, seed: int = 0, max_steps: int 
     findings = _Findings()
     with warnings.catch_warnings(record=True) as caught, findings.noting("playing"), torch.no_grad():
         warnings.simplefilter("always", HotloopWarning)
-        with borrowed(_leniently(env, findings), None, getattr(env, "device", "cpu")) as batch:
+        with borrowed(_leniently(env, findings)) as batch:
             _check_spaces(batch, findings)
             _play(batch, episodes, int(seed), max_steps, findings)
     doubts = [*findings.doubts.values(), *{str(x.message): 0 for x in caught if x.category is HotloopWarning}]

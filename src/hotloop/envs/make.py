@@ -82,6 +82,12 @@ def make_env(env: EnvLike, num_envs: int | None = None, device: DeviceLike = "au
     return batch
 
 
+def make_on_own_device(env: EnvLike) -> TensorEnv:
+    """A simulator that has a device stays on it. Anything else is adapted for the CPU, and a recipe gives one copy."""
+    cpu = torch.device("cpu")
+    return _build(env, 1, cpu) if can_rebuild(env) else _adapt(env, cpu)
+
+
 def _adapt(env: Any, device: torch.device) -> TensorEnv:
     if isinstance(env, TensorEnv):
         return env

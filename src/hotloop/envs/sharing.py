@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hotloop.envs.base import TensorEnv
-from hotloop.envs.make import EnvLike, can_rebuild, make_env
+from hotloop.envs.make import EnvLike, can_rebuild, make_env, make_on_own_device
 from hotloop.envs.wrappers import all_layers
 
 _holds: weakref.WeakSet["Hold"] = weakref.WeakSet()
@@ -84,9 +84,14 @@ class _Tripwire:
 
 
 @contextmanager
-def borrowed(env: EnvLike, num_envs: int | None, device: torch.device | str) -> Iterator[TensorEnv]:
-    """What is built here is closed afterwards, unless a factory has handed out a trainer's own simulator."""
-    batch = make_env(env, num_envs, device)
+def borrowed(
+    env: EnvLike, num_envs: int | None = None, device: torch.device | str | None = None
+) -> Iterator[TensorEnv]:
+    """What is built here is closed afterwards, unless a factory has handed out a trainer's own simulator.
+
+    Without a `device`, the environment keeps its own device and its own number of copies.
+    """
+    batch = make_on_own_device(env) if device is None else make_env(env, num_envs, device)
     is_in_training = _lend(_layers(batch))
     try:
         yield batch
