@@ -46,3 +46,13 @@ def test_a_rate_that_was_a_function_is_asked_for_but_not_needed_to_play(cli, ref
         assert "lr was code of your own" in refusal(line)
         cli(f"{line} --lr 0.5 --no-lr-decay --steps 16 --episodes 0")
     assert hl.load_metrics("a")["lr"][-1] == 0.5
+
+
+@pytest.mark.parametrize("size", [4, 128])
+def test_a_count_and_a_size_of_minibatches_are_refused_together(refusal, size):
+    assert "Give only one" in refusal(f"train ppo hotloop/CartPole-v1 {SHORT} --minibatches 2 --minibatch-size {size}")
+
+
+def test_a_resumed_run_may_go_from_a_size_of_minibatches_to_a_count(cli):
+    cli(f"train ppo hotloop/CartPole-v1 {SHORT} --minibatches None --minibatch-size 4 --steps 8 --run-dir a")
+    assert "minibatches = 1" in cli("train --resume --run-dir a --steps 16 --minibatches 1 --minibatch-size 128").err

@@ -175,6 +175,26 @@ def test_a_sweep_is_labelled_by_what_it_varies(table, drawn):
     assert labels(table("s lone"))[::3] == ["td3 preset=None lr=1 gamma=1", "td3 lr=3 gamma=0.5"]
 
 
+def test_a_preset_is_labelled_by_the_fewest_settings_that_tell_it_apart(cli, table):
+    for env, width in (("A", 64), ("B", 512)):
+        plain = {"lr": 1, "width": width, "decay": True, "recipe": "plain"}
+        write_run(f"runs/{env}/1", 1, env=env, settings=plain)
+        write_run(f"runs/{env}/2", 1, env=env, settings={"lr": 2, "width": 8, "decay": False, "recipe": "flash"})
+    assert labels(table()) == ["td3 recipe=plain and 3 more", "td3 recipe=flash and 3 more"]
+    assert "The td3 methods also differ in: lr, width, decay." in cli("table runs").out
+    write_run("runs/B/3", 1, env="B", settings=plain | {"lr": 3})
+    assert labels(table())[::2] == ["td3 lr=1 recipe=plain and 2 more", "td3 lr=3 recipe=plain and 2 more"]
+
+
+@pytest.mark.parametrize("command", ["eval", "export"])
+def test_a_whole_sweep_is_no_policy(refusal, command):
+    Path("s").mkdir()
+    Grid({"algorithm": "dqn", "env": "A"}, {"lr": [0.1, 0.2]}, [0]).write(Path("s"))
+    assert f"such as {Path('s/lr=0.1')}, or compare them all with hotloop table" in refusal(f"{command} s")
+    Grid({"algorithm": "dqn", "env": "A"}, {}, [0]).write(Path("s"))
+    assert "hotloop sweep --resume" in refusal(f"{command} s")
+
+
 def test_one_metric_stands_in_for_all_if_a_run_has_no_final_evaluation(cli, table, refusal):
     write_run("runs/a", 7, log={"eval_return": 30})
     write_run("runs/b", None, env="B", log={"eval_return": 40})

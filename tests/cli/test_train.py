@@ -1,6 +1,7 @@
 import dataclasses
 import inspect
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -134,15 +135,29 @@ def test_ranks_share_one_new_folder_and_only_the_first_prints(dqn):
     assert hl.load_metrics(folder / "seed-1")["steps"][-1] == 30 and any(folder.glob("seed-1/checkpoint/rank1-*"))
 
 
+def doctor_rows(cli, flags=""):
+    return dict(re.split(" {2,}", line, maxsplit=1) for line in cli(f"doctor --device cpu {flags}").out.splitlines())
+
+
 def test_doctor(cli):
-    rows = dict(line.split(maxsplit=1) for line in cli("doctor --device cpu").out.splitlines())
+    rows = doctor_rows(cli)
     assert (rows["kernels"], rows["self-check"], rows["hotloop"]) == ("Numba", "passed", hl.__version__)
+
+
+def test_the_doctor_shows_the_fused_kernels_and_the_cache(cli, monkeypatch, tmp_path):
+    assert doctor_rows(cli)["fused networks"] == "C++"
+    monkeypatch.setenv("HOTLOOP_CACHE_DIR", str(tmp_path / "cache"))
+    assert doctor_rows(cli)["cache"] == str(tmp_path / "cache")
+    monkeypatch.setattr("hotloop.cli.doctor.fused_kernels", lambda device: None)
+    monkeypatch.setattr("hotloop.cli.doctor.cache_folder", lambda: None)
+    rows = doctor_rows(cli)
+    assert (rows["fused networks"], rows["cache"]) == ("none, so plain torch runs them", "none")
 
 
 @pytest.mark.exhaustive  # the rehearsal of the GPU script runs it too
 def test_the_full_doctor_compares_every_agent_captured_with_eager(cli):
-    rows = dict(line.split(maxsplit=1) for line in cli("doctor --full --device cpu").out.splitlines())
-    assert all(rows[name].startswith("passed") for name in CASES) and "says nothing of a card" in rows["graphs"]
+    rows = doctor_rows(cli, "--full")
+    assert all(rows[name].startswith("passed") for name in CASES) and "says nothing of a GPU" in rows["graphs"]
 
 
 def test_the_full_doctor_reports_a_failure_with_its_traceback(monkeypatch, capsys):

@@ -1,3 +1,4 @@
+import re
 import shlex
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -89,5 +90,14 @@ def test_time_is_charged_to_the_part_that_spent_it(monkeypatch):
 def test_bench_takes_the_arguments_of_train_and_writes_nothing(cli, fmq, tmp_path):
     lines = cli(f"bench {fmq} --seconds 0.001 --run-dir run --eval-every 1").out.splitlines()
     times = {line.split()[0]: float(line.split()[1].replace(",", "")) for line in lines[4:10]}
-    assert lines[0].startswith("Pretraining") and "one graph" in lines[-1] and not list(tmp_path.iterdir())
+    assert lines[0].startswith("Pretraining") and "one graph" in "".join(lines) and not list(tmp_path.iterdir())
     assert times.pop("transfer") == 0 and min(times.values()) > 0 and len(times) == 5
+
+
+@pytest.mark.parametrize("path", ["C++", "plain torch"])
+def test_bench_shows_what_runs_each_mlp(cli, monkeypatch, path):
+    if path == "plain torch":
+        monkeypatch.setattr("hotloop.kernels.fused.fused_kernels", lambda device: None)
+    printed = cli("bench sac Pendulum-v1 --hidden 8 --learning-starts 4 --capacity 50 --device cpu --seconds 0.001").out
+    header, *rows = (re.split(" {2,}", line) for line in printed.split("\n\n")[-1].splitlines())
+    assert header == ["MLP", "runs on"] and dict(rows) == {"3-8-2": path, "2 of 4-8-1": path}

@@ -10,7 +10,7 @@ from toys import MIXED_ACTIONS, assert_same
 
 from hotloop.errors import SettingError, SpaceError
 from hotloop.nets import MLP, ConvNetPolicy, Encoder, EnsembleMLP
-from hotloop.nets.distributions import ActionDistribution, only_legal
+from hotloop.nets.distributions import ActionDistribution, SquashedGaussian, only_legal
 from hotloop.nets.normalizers import RunningMoments
 from hotloop.spaces import ActionCodec
 
@@ -134,3 +134,8 @@ def test_a_large_batch_in_pieces_equals_the_whole(network):
     whole = network(x).detach()
     with torch.no_grad():
         torch.testing.assert_close(network(x), whole)
+
+
+def test_an_action_without_a_lower_bound_is_named():
+    with pytest.raises(SpaceError, match="dimension 1 is unbounded"):
+        SquashedGaussian(Box(np.float32([-1, -np.inf]), np.float32([1, 1])))

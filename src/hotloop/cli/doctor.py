@@ -33,7 +33,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Doctor:
-    """Show the versions, device and kernels in use, and run the kernels' self-check."""
+    """Show the versions, device, kernels and cache folder in use, and run the kernels' self-check."""
 
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
@@ -60,19 +60,19 @@ class Doctor:
 
 
 def _show(name: str, value: str) -> None:
-    print(f"{name:<12}{value}", flush=True)
+    print(f"{name:<16}{value}", flush=True)
 
 
 def _system(device: torch.device) -> dict[str, str]:
     if device.type != "cuda":
-        return {"system": platform.platform(), "graphs": "rehearsed on the CPU, which says nothing of a card"}
+        return {"system": platform.platform(), "graphs": "rehearsed on the CPU, which says nothing of a GPU"}
     major, minor = torch.cuda.get_device_capability(device)
     libraries = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, sm_{major}{minor}"
     return {"system": platform.platform(), "cuda": libraries, "graphs": "CUDA's own"}
 
 
 def _check_agents(device: torch.device) -> bool:
-    """Each gets a process of its own, because CUDA cannot go on after a failed capture."""
+    """Each agent gets a process of its own, because CUDA cannot go on after a failed capture."""
     failures = {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for name, verdict in zip(CASES, pool.map(lambda name: _check_agent(name, device), CASES), strict=True):

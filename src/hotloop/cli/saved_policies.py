@@ -12,7 +12,7 @@ from hotloop.cli.algorithms import algorithm_class, built, is_own
 from hotloop.cli.config import saved_settings
 from hotloop.cli.flags import words_of
 from hotloop.cli.options import flag
-from hotloop.cli.resuming import seed_folders
+from hotloop.cli.resuming import holds_sweep, seed_folders
 from hotloop.cli.trust import Trust, require_trusted
 from hotloop.contract import declared
 from hotloop.errors import CheckpointError, SettingError
@@ -21,6 +21,7 @@ from hotloop.flow.search import Search
 from hotloop.io.archive import Archive
 from hotloop.io.descriptions import recorded_name
 from hotloop.policies import Policy, load_policy
+from hotloop.reports.grid import Grid, combination_folder
 from hotloop.settings import given
 
 _SEARCHES: dict[str, Any] = {"best-of-n": BestOfN, "softmax": Softmax, "beam": BeamSearch, "guided": Guided, "smc": SMC}
@@ -33,21 +34,21 @@ class Searching:
     search: Literal["one-step", "best-of-n", "softmax", "beam", "guided", "smc"] | None = None
     """How to choose each action. None is best-of-n, as in training."""
     n: int | None = None
-    """Candidates, for best-of-n and softmax."""
+    """How many candidate actions best-of-n and softmax draw."""
     temperature: float | None = None
-    """In reward units, for softmax, guided and smc."""
+    """The temperature of softmax, guided and smc, in the units of the reward."""
     steps: int | None = None
     """Steps from noise to an action, for best-of-n, guided and smc."""
     particles: int | None = None
-    """For guided and smc."""
+    """How many particles guided and smc use."""
     estimator: Literal["weighted", "glass"] | None = None
-    """Of the value's gradient, for guided."""
+    """How guided estimates the gradient of the value."""
     beam: int | None = None
-    """Actions that beam keeps."""
+    """How many actions the beam search keeps."""
     branches: int | None = None
-    """Children of each of those."""
+    """How many new candidates the beam search makes from each action that it keeps."""
     rounds: int | None = None
-    """Times that beam branches."""
+    """How many times the beam search branches."""
 
     def build(self) -> Search | None:
         settings = given(**{name: value for name, value in vars(self).items() if name != "search"})
@@ -70,8 +71,17 @@ class SavedPolicies:
     trust: Trust = ()
 
     def archives(self) -> dict[int, Archive]:
-        """By their seeds. A lone one has 0."""
-        return {seed: Archive(path) for seed, path in (seed_folders(self.path) or {0: self.path}).items()}
+        """The saved policy of each seed. A single policy counts as seed 0."""
+        folders = seed_folders(self.path)
+        if not folders and holds_sweep(self.path):
+            example = self.path / combination_folder(Grid.read(self.path).combinations()[0])
+            if example == self.path:  # nothing varies, so its seeds would lie right here
+                raise CheckpointError(f"No run of the sweep in {self.path} has begun. Use hotloop sweep --resume.")
+            raise CheckpointError(
+                f"{self.path} holds a whole sweep, with a folder for each combination of settings. Give one of those, "
+                f"such as {example}, or compare them all with hotloop table."
+            )
+        return {seed: Archive(path) for seed, path in (folders or {0: self.path}).items()}
 
     def load(self, archives: dict[int, Archive], other_code: Iterable[str] = (), **options: Any) -> dict[int, Policy]:
         """`other_code` is what else the files name and the command will run. `options` are for `load_policy`."""

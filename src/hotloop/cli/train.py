@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from hotloop.cli.algorithms import short_name
+from hotloop.cli.algorithms import algorithm_class, short_name
 from hotloop.cli.config import Config, merged, read_config
 from hotloop.cli.flags import EnvironmentFlags, option_of, words_of
 from hotloop.cli.options import DatasetOptions, RunOptions, flag, label_of_setting
@@ -20,11 +20,13 @@ from hotloop.cli.resuming import holds_run
 from hotloop.cli.scores import print_scores
 from hotloop.cli.shared_cards import QUEUES, Run, cards_for, share_cards
 from hotloop.cli.trust import Trust, code_named_in, command_line
-from hotloop.errors import CheckpointError, HotloopError, warn
+from hotloop.errors import CheckpointError, HotloopError, SettingError, warn
 from hotloop.io.archive import MANIFEST, Archive
+from hotloop.io.own_settings import default_of, fields_of
 from hotloop.io.run_folder import CHECKPOINT, CONFIG, write_config
 from hotloop.policies import Policy
 from hotloop.reports.results import record_failure, record_scores
+from hotloop.settings import DefaultCount
 from hotloop.system.devices import resolve_device
 from hotloop.system.ranks import Ranks, join_ranks
 from hotloop.training import Trainer
@@ -61,6 +63,8 @@ class Train(RunOptions, Generic[Settings]):
                 warn(
                     f"{flag(name)} is an option of the run. It does not reach {algorithm}, whose own is {flag(label)}."
                 )
+        if not (self.resume or self.config):
+            _require_one_way_to_split(settings, algorithm)
         flags = {"algorithm": algorithm, **options, "settings": settings}
         return flags if self.env is None else flags | {"env": self.env}
 
@@ -71,6 +75,17 @@ class Train(RunOptions, Generic[Settings]):
 
     def run(self, typed: set[str]) -> int:
         return train(self.wanted(typed), words_of(self.trust))
+
+
+def _require_one_way_to_split(settings: dict[str, Any], algorithm: str) -> None:
+    """Refuse both --minibatches and --minibatch-size, for an algorithm that has inherited that pair.
+
+    The agent lets the default size pass, since that is how a record or a resumed run says that the size is unused.
+    """
+    if settings.get("minibatches") and "minibatch_size" in settings:
+        default = default_of(fields_of(algorithm_class(algorithm))["minibatch_size"])
+        if isinstance(default, DefaultCount):
+            raise SettingError("--minibatches and --minibatch-size each say how a rollout is split. Give only one.")
 
 
 def train(config: Config, trusted: Collection[str] = ()) -> int:
@@ -102,7 +117,7 @@ def train(config: Config, trusted: Collection[str] = ()) -> int:
 
 
 def one_of_several(config: Config) -> Run:
-    """What `train` does for one seed in a named folder, as a run that can share a card."""
+    """What `train` does for one seed in a named folder, as a run that can share a GPU."""
     recipe, policies = Recipe.in_its_folder(config), dict[int, Policy]()
     with _naming_the_setup(recipe):
         yield from _run(recipe, recipe, policies)

@@ -105,8 +105,9 @@ def bounded_action_size(space: gym.Space, policy: str) -> int:
             "Choose an algorithm that takes them, or turn them into a Box with a wrapper."
         )
     if not space.is_bounded():
+        dimension = (space.bounded_below & space.bounded_above).argmin()
         raise SpaceError(
-            f"Action dimension {space.bounded_above.argmin()} is unbounded. {policy} acts within bounds, "
+            f"Action dimension {dimension} is unbounded. {policy} acts within bounds, "
             "so give the action space finite ones."
         )
     return space.shape[0]

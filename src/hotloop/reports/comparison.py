@@ -18,6 +18,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 UNKNOWN_ENVIRONMENT = "unknown environment"
 _FOLDERS_NAMED = 3  # in one label
+_SETTINGS_NAMED = 3  # if more than this differ, as with a preset, a label names only those that it needs
 
 
 class Method(NamedTuple):
@@ -35,10 +36,16 @@ def compare(runs: Sequence[Run]) -> Comparison:
     environment_of = _environments(runs)
     methods: list[Method] = []
     labelled: set[str] = set()
+    notes: list[str] = []
     for algorithm, own in _grouped(runs, lambda run: run.facts.get("algorithm", "")).items():
-        keys = _telling_keys(_grouped(own, environment_of.__getitem__).values())
-        labelled.update(keys)
+        by_environment = list(_grouped(own, environment_of.__getitem__).values())
+        differing = _distinguishing_keys(by_environment)
+        keys = _needed_keys(differing, by_environment) if len(differing) > _SETTINGS_NAMED else differing
+        labelled.update(differing)
+        if unnamed := [key for key in differing if key not in keys]:
+            notes.append(f"The {algorithm} methods also differ in: {', '.join(unnamed)}.")
         for label, alike in _labelled(algorithm, own, keys):
+            label += f" and {len(unnamed):,} more" * bool(unnamed)
             rows = _without_repeats(alike, environment_of)
             for row in rows:
                 # Only its folder sets a repeat apart, or a run of which too little is known.
@@ -46,7 +53,8 @@ def compare(runs: Sequence[Run]) -> Comparison:
                 name = f"{label} in {where}" if label and where else label or where
                 methods.append(Method(printable(name), _grouped(row.runs, environment_of.__getitem__)))
     environments = list(dict.fromkeys(environment_of[run] for run in runs))
-    return Comparison(environments, methods, list(map(printable, _caveats(methods, environments, labelled))))
+    notes += _caveats(methods, environments, labelled)
+    return Comparison(environments, methods, list(map(printable, notes)))
 
 
 def _environments(runs: Sequence[Run]) -> dict[Run, str]:
@@ -59,7 +67,7 @@ def _environments(runs: Sequence[Run]) -> dict[Run, str]:
         keys = list(dict.fromkeys([*keys, *(key for run in own for key in run.facts if _changes_the_task(key))]))
         if not env:
             keys = list(dict.fromkeys(["dataset", *keys]))
-        for label, alike in _labelled(env, own, _without_echoes(keys, own)):
+        for label, alike in _labelled(env, own, _without_redundant_origins(keys, own)):
             names |= dict.fromkeys(alike, printable(label) or UNKNOWN_ENVIRONMENT)
     return names
 
@@ -81,16 +89,40 @@ def _is_of_dataset(key: str) -> bool:
     return key in ("dataset", "origin.dataset")
 
 
-def _telling_keys(environments: Iterable[list[Run]]) -> list[str]:
-    """Of one algorithm's runs on each environment. Within one sweep, what follows from the varied keys goes unsaid."""
+def _distinguishing_keys(environments: Iterable[list[Run]]) -> list[str]:
+    """The keys in which one algorithm's runs differ on any one environment.
+
+    Within a single sweep, a key that merely follows from what the sweep varies is left out.
+    """
     keys = []
     for runs in environments:
         varied = [key for run in runs for key in run.varied]
         varied = [key for key in dict.fromkeys(varied) if len(_values(runs, key)) > 1]
         is_one_sweep = len({run.source for run in runs}) == 1
         groups = _by_values(runs, varied) if is_one_sweep else [runs]
-        keys += _without_echoes([*varied, *(key for group in groups for key in _differing(group))], runs)
+        keys += _without_redundant_origins([*varied, *(key for group in groups for key in _differing(group))], runs)
     return list(dict.fromkeys(keys))
+
+
+def _needed_keys(keys: list[str], environments: list[list[Run]]) -> list[str]:
+    """A few of `keys` that still tell the same runs apart on each environment.
+
+    What a sweep varies is preferred, and then a setting that holds a word, which says more than a number does.
+    """
+    runs = [run for own in environments for run in own]
+    varied = {key for run in runs for key in run.varied}
+
+    def holds_words(key: str) -> bool:
+        return any(value.isidentifier() for value in _values(runs, key) - {"None", "true", "false"})
+
+    def count_groups(keys: list[str]) -> int:
+        return sum(len(_by_values(own, keys)) for own in environments)
+
+    needed: list[str] = []
+    for key in sorted(keys, key=lambda key: (key not in varied, not holds_words(key))):
+        if key in varied or count_groups([*needed, key]) > count_groups(needed):
+            needed.append(key)
+    return [key for key in keys if key in needed]
 
 
 def _differing(runs: Sequence[Run]) -> list[str]:
@@ -101,17 +133,17 @@ def _differing(runs: Sequence[Run]) -> list[str]:
     return [key for key in keys if len(_values(runs if key in varied else recorded, key)) > 1]
 
 
-def _without_echoes(keys: list[str], runs: Sequence[Run]) -> list[str]:
-    """[origin] describes again what an option names, and is needed only where it says more."""
+def _without_redundant_origins(keys: list[str], runs: Sequence[Run]) -> list[str]:
+    """Drop each key of run.toml's [origin] table that tells no more runs apart than the option of that name does."""
 
-    def is_an_echo(key: str) -> bool:
+    def is_redundant(key: str) -> bool:
         option = key.removeprefix("origin.")
         if option == key or option not in keys:
             return False
         return len(_by_values(recorded, [option, key])) == len(_by_values(recorded, [option]))
 
     recorded = [run for run in runs if run.has_record]
-    return [key for key in keys if not is_an_echo(key)]
+    return [key for key in keys if not is_redundant(key)]
 
 
 def _labelled(name: str, runs: Sequence[Run], keys: list[str]) -> Iterable[tuple[str, list[Run]]]:
@@ -148,7 +180,7 @@ class _Row:
         return self.is_known and other.is_known and self.taken.isdisjoint(other.taken)
 
     def nearness_to(self, other: "_Row") -> int:
-        """In the tree of folders."""
+        """How many parent folders the two have in common."""
         return _shared_depth([self.sources[-1], other.sources[-1]])
 
     def folders(self) -> str:

@@ -21,7 +21,7 @@ from hotloop.training.options import PYTHON_OBJECT
 State: TypeAlias = Literal["finished", "unfinished", "failed"]
 
 # These say where a run took place and how it was watched. Any other key of run.toml, known or not, tells runs apart.
-_BESIDE_THE_POINT = {
+_NOT_COMPARED = {
     *("seed", "seeds", "run_dir", "resume", "machine", "device", "threads", "capture", "compile", "deterministic"),
     *("log_every", "checkpoint_every", "eval_every", "eval_episodes", "episodes", "tensorboard", "progress"),
     *("max_bytes", "log_info"),
@@ -89,7 +89,7 @@ def _record(path: Path) -> Table:
 
 def _facts(table: Table) -> tuple[dict[str, str], frozenset[str]]:
     # An option that is off may as well be absent, as it is for a run from Python or from an older version.
-    options = {key: value for key, value in table.items() if key not in _BESIDE_THE_POINT and value and value != "None"}
+    options = {key: value for key, value in table.items() if key not in _NOT_COMPARED and value and value != "None"}
     # But an evaluation with none of the training's arguments or wrappers is not one with all of them.
     options |= {key: "none" for key in ("eval_env_kwargs", "eval_wrappers") if table.get(key) in ({}, [])}
     if (ranks := _part(table, "machine").get("ranks", 1)) != 1:
