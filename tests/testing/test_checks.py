@@ -11,8 +11,8 @@ from toys import IMAGE, MIXED_ACTIONS, NESTED, Anything, random_play, small_dqn,
 import hotloop as hl
 from hotloop.agents.dqn import DQNAgent
 from hotloop.errors import CaptureError, CheckpointError, SettingError
-from hotloop.testing import check_agent
-from hotloop.testing.checks import CHECKS, Trial
+from hotloop.testing import check_agent, count_launches
+from hotloop.testing.checks import CHECKS, Case
 
 paying = partial(Anything, pay=lambda obs, action: 1.0)
 AGENTS = {
@@ -114,7 +114,7 @@ def test_a_planted_bug_is_caught_at_its_line(agent, caught_by, line):
     failed = {}
     for name, check in CHECKS.items():
         try:
-            check(Trial(with_agent(agent), "CartPole-v1", 80))
+            check(Case(with_agent(agent), "CartPole-v1", 80))
         except (CaptureError, CheckpointError) as error:
             failed[name] = str(error)
     assert failed.keys() == caught_by and line in next(iter(failed.values()))
@@ -123,3 +123,8 @@ def test_a_planted_bug_is_caught_at_its_line(agent, caught_by, line):
 def test_a_run_too_short_to_check_is_refused():
     with pytest.raises(SettingError, match="too few"):
         check_agent(hl.DQN(), "CartPole-v1", steps=10)
+
+
+def test_the_launches_of_an_agent_that_only_imitates_are_counted():
+    pytest.importorskip("triton")
+    assert count_launches(hl.BC(hidden=(4,)), "Pendulum-v1", 0, dataset=random_play()).keys() == {"BCAgent.update"}

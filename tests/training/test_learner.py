@@ -388,6 +388,18 @@ def test_ctrl_c_waits_until_the_step_is_stored_and_counted(monkeypatch):
     assert own_step(run, 2, 3) == 4 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+def test_a_hook_that_would_never_be_called_warns():
+    with pytest.warns(hl.HotloopWarning, match="never calls on_rollout"):
+        learner(pendulum(), small_sac(), on_rollout=print)
+
+
+def test_a_trainers_checkpoint_loads_without_asking_for_its_hook_or_its_info(tmp_path):
+    trainer("Pendulum-v1", small_sac(), on_rollout=print, log_info=("speed",)).save(tmp_path)
+    with hl.Learner.load(tmp_path) as run:  # any warning would be raised
+        obs = np.float32([1, 0, 0])
+        run.add(obs, run.act(obs), 0, obs, False, True)
+
+
 def test_a_controller_that_keeps_extras_is_refused():
     class Keeper(Historian):
         def act(self, obs, *others):

@@ -151,7 +151,7 @@ def test_nothing_is_forked_where_a_fork_is_not_safe(monkeypatch):
     for owner, name, value, reason in [
         (torch, "get_num_threads", lambda: 2, "set_num_threads(1)"),
         (sys, "platform", "darwin", "only on Linux"),
-        (torch.accelerator, "is_available", lambda: True, "with a card"),
+        (torch.accelerator, "is_available", lambda: True, "with a GPU"),
         (threading, "main_thread", lambda: None, "main thread"),
     ]:
         with monkeypatch.context() as patch:

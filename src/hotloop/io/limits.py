@@ -31,7 +31,7 @@ def require_plausible(manifest: dict[str, Any], bytes_on_disk: Callable[[str], i
     if values > limit:
         raise ImplausibleError(f"its spaces declare {values:,} values, and its size allows {limit:,}")
     if algorithm is not None:
-        with seeded(0), _Rehearsal(limit):
+        with seeded(0), _CountingAllocations(limit):
             algorithm.controller(Task.from_json(task).spec()).initial_carry(1)
     if "trainer" in manifest:
         _require_plausible_run(manifest["trainer"], manifest["groups"], bytes_on_disk)
@@ -69,7 +69,7 @@ def _whole(value: Any) -> int:
     return value
 
 
-class _Rehearsal(TorchFunctionMode):
+class _CountingAllocations(TorchFunctionMode):
     """Counts the values that building a network asks for. Its weights get neither memory nor initial values."""
 
     def __init__(self, limit: int) -> None:

@@ -93,7 +93,14 @@ class MetricsFile:
 
 
 def load_metrics(run_dir: PathLike) -> dict[str, np.ndarray]:
-    """Every logged figure as an array with one entry per row, and NaN where a row lacks it."""
+    """Read a run's log. The run may still be going.
+
+    Args:
+        run_dir: The run's folder, or a `.jsonl` file of its log, such as `metrics.1.jsonl`.
+
+    Returns:
+        An array `[rows]` for each name in the log, with NaN where a row lacks that name.
+    """
     given = user_path(run_dir)
     path = given if given.suffix == ".jsonl" and given.is_file() else given / METRICS_FILE
     try:

@@ -195,8 +195,9 @@ def new_folder_beside(folder: Path) -> Path:
 
 
 def run_dir_of(archive: Archive) -> Path | None:
-    """The folder of the run that saved a checkpoint: the one round it, or the one that lies where it did, seen from
-    the checkpoint. So a run that is moved or copied goes on in its new place. None if a newer run has the folder.
+    """The folder of the run that saved a checkpoint: the one around it, or the one at the saved relative path.
+
+    So a run that is moved or copied goes on in its new place. None if a newer run has the folder.
     """
     saved = archive.manifest["trainer"]["folder"]
     if not saved:

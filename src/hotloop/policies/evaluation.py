@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hotloop.docstrings import explaining_fields
 from hotloop.envs import DeviceTask, EnvLike, Outcome, TensorEnv
 from hotloop.envs.base import check_start, copies_in
 from hotloop.envs.border import Border
@@ -24,25 +25,33 @@ _AT_ONCE = 256  # episodes of a task on the device, where they cost hardly more 
 _STEPS_BETWEEN_LOOKS = 32  # at whether those have all ended, which waits for the device
 
 
+@explaining_fields
 @dataclass(frozen=True)
 class Evaluation:
-    """One entry per episode, in the environment's own reward units. Of several agents, a return is their mean."""
+    """The scores of an evaluation, as arrays `[episodes]`. Printing it gives a summary in one line."""
 
     returns: np.ndarray
+    """Each episode's undiscounted return, in the environment's reward units. Of several agents, it is their mean."""
     lengths: np.ndarray
-    successes: np.ndarray | None  # at the last step; None unless there is an info["success"] or info["is_success"]
-    successes_once: np.ndarray | None = None  # at any step
+    """Each episode's length, in steps."""
+    successes: np.ndarray | None
+    """Whether each episode's last step had `info["success"]` or `info["is_success"]`. None if neither is reported."""
+    successes_once: np.ndarray | None = None
+    """Whether any step of each episode reported success. None if `successes` is."""
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return float(self.returns.mean())
 
     @property
     def success_rate(self) -> float | None:
+        """The share of episodes that ended in success, from 0 to 1. None if the environment reports no success."""
         return None if self.successes is None else float(self.successes.mean())
 
     @property
     def success_once_rate(self) -> float | None:
+        """The share of episodes with a success at any step. None if the environment reports no success."""
         return None if self.successes_once is None else float(self.successes_once.mean())
 
     def __str__(self) -> str:
@@ -66,12 +75,20 @@ def evaluate(
     env_kwargs: EnvKwargs | None = None,
     wrappers: Wrappers | None = None,
 ) -> Evaluation:
-    """Play `episodes` episodes, episode i from `seed + i`. The policy's own memory and generator are untouched.
+    """Play whole episodes, and score them.
 
-    An episode that outlasts `max_steps` is cut there, with a warning. An environment object stays open.
+    An id or a function is made with the arguments and the wrappers that the policy was trained with.
 
-    An id or a factory gets the arguments and the wrappers that the policy was trained with. `env_kwargs` changes some
-    of those arguments, or with `{}` drops them all, and `wrappers` takes the place of those wrappers.
+    Args:
+        policy: The policy to play, with its options. Its own memory and random numbers are left alone.
+        env: A Gymnasium id, a function that makes an environment, or an environment that is built already. The last is
+            played as it is, and stays open.
+        episodes: How many episodes to play.
+        seed: Episode `i` is reset with `seed + i`.
+        max_steps: An episode that lasts longer is cut there, with a warning.
+        env_kwargs: Arguments of the environment to change. None keeps training's, and `{}` drops them all. In another
+            environment than training's, these are the only ones.
+        wrappers: The wrappers to use in the place of training's. None keeps those, and `()` drops them.
     """
     require_count(1, episodes=episodes, max_steps=max_steps)
     require_count(0, seed=seed)

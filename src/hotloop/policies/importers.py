@@ -12,10 +12,14 @@ from hotloop.system.devices import DeviceLike, resolve_device
 def import_sample_factory(
     path: PathLike, *, button_groups: Sequence[int] | None = None, device: DeviceLike = "auto"
 ) -> Policy:
-    """The Doom policy in an experiment's folder (its latest checkpoint), or in one `.pth` file inside it.
+    """Read a Doom policy that Sample Factory 2 has trained. Its actions are those of `hl.envs.Doom`.
 
-    Its actions are those of `Doom(scenario, button_groups=...)`. Give `button_groups` only for a scenario
-    that Sample Factory does not ship: `(n,)` for one choice among n buttons, `(2, 1)` for two choices.
+    Args:
+        path: An experiment's folder, whose latest checkpoint is read. Or one `.pth` file, with the experiment's
+            `config.json` beside it or one folder up.
+        button_groups: How many buttons each choice of the action covers: `(3,)` is one choice among three buttons, and
+            `(2, 1)` is two choices. None looks that up, for a scenario that Sample Factory ships.
+        device: Such as `"cpu"` or `"cuda:1"`. `"auto"` takes a CUDA GPU if there is one, and otherwise the CPU.
     """
     device = resolve_device(device)
     settings, spec, controller = read_sample_factory(user_path(path), button_groups)

@@ -35,9 +35,23 @@ from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
 
 
 class Policy:
-    """Get one from `trainer.policy`, which follows the trainer's weights, or from `load_policy`.
+    """Chooses actions with a trained agent. It takes and gives values in the environment's own units.
 
-    It is greedy by default, and remembers its episode: call `reset()` when a new one begins.
+    Get one from `trainer.policy`, which follows the trainer's weights, or from `hl.load_policy`. There is seldom a
+    reason to call the constructor. A policy is greedy by default, and may remember its episode, so call `reset()` when
+    a new one begins.
+
+    Args:
+        controller: The part of an agent that acts. Its weights are shared, not copied.
+        algorithm: The settings that built the controller, which are saved with it.
+        task: The environment's spaces and the rules for converting them, such as another policy's `task`.
+        device: Where the controller's tensors are.
+        capture: Whether to act through CUDA graphs on a GPU.
+
+    Attributes:
+        observation_space: The Gymnasium space of the observations that it takes.
+        action_space: The Gymnasium space of the actions that it gives.
+        device: The `torch.device` that it computes on.
     """
 
     algorithm_source: str | None = None  # the `module:Class` that the command line has built a user's algorithm from
@@ -59,6 +73,7 @@ class Policy:
         self.reset()
 
     def __copy__(self) -> Self:
+        """Shares the weights. Without this, `copy.copy` would go through `__reduce__`."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
         return other
@@ -92,11 +107,21 @@ class Policy:
         seed: int | None = None,
         capture: Capture | None = None,
     ) -> "Policy":
-        """A policy on the same weights, with a memory and random numbers of its own.
+        """Another policy on the same weights, with a memory and random numbers of its own.
 
-        A flow policy also takes a `search`, how many actions of each chunk to `execute`, and a
-        `reward(obs, action)` to search by instead of its critics. A graph would freeze the Python values that your
-        own reward or search reads, so with either the policy is captured only if you set `capture`.
+        An option that is None stays as this policy has it. Only a flow policy takes `search`, `execute` and `reward`.
+
+        Args:
+            deterministic: True acts greedily, and False explores as in training.
+            search: How each decision is searched for, such as `hl.flow.BestOfN(32)`.
+            execute: How many actions of each chunk are played before the next chunk is chosen.
+            reward: A function `reward(obs, action)` that gives `[rows]`, by which the search ranks actions instead of
+                by the critics. Both arguments are batches of tensors. The observations are as the agent sees them, and
+                the actions are in the environment's units: `[rows, *action shape]`, or with chunks `[rows, steps,
+                *action shape]`.
+            seed: The seed of its random numbers, which begin again from it.
+            capture: Whether to act through CUDA graphs on a GPU. A graph would freeze the Python values that your own
+                `reward` or `search` reads, so if you give either, None means False.
         """
         other = copy.copy(self)
         other.deterministic = self.deterministic if deterministic is None else deterministic
@@ -113,12 +138,28 @@ class Policy:
         return other
 
     def act(self, obs: Any, legal: Any = None) -> Any:
-        """The action for one observation, as `env.step` takes it. `legal` is `info["action_mask"]`."""
+        """The action for one observation, as `env.step` takes it.
+
+        Args:
+            obs: One observation, as the environment gives it.
+            legal: A flag for each discrete action, which is set if it is allowed, as in `info["action_mask"]`. None
+                allows them all.
+        """
         action = self._checked_action(self._checked(self._actor_spaces, obs, batched=False), self._mask(legal, None))
         return tree_map(lambda x: x.cpu().numpy()[0], action)
 
     def act_batch(self, obs: Any, legal: Any = None, *, first: Any = None) -> Any:
-        """Actions for a batch: tensors for tensors, or else arrays. `first` marks rows that begin an episode."""
+        """The actions for a batch of observations, with one row for each environment.
+
+        Args:
+            obs: Observations `[rows, ...]`, as arrays or tensors. For a Dict space, it is a dict of those.
+            legal: The flags `[rows, actions]` of the discrete actions that are allowed. None allows them all.
+            first: Flags `[rows]` for the rows that begin an episode, whose memory is cleared. With None, every row goes
+                on with its episode.
+
+        Returns:
+            Actions `[rows, ...]`: tensors on the policy's device if `obs` held tensors, and otherwise NumPy arrays.
+        """
         batch = self._checked(self._actor_spaces, obs, batched=True)
         rows = len(tree_leaves(batch)[0])
         begins = None if first is None else torch.as_tensor(first, dtype=torch.bool, device=self.device)
@@ -128,13 +169,17 @@ class Policy:
         return action if isinstance(tree_leaves(obs)[0], Tensor) else tree_map(lambda x: x.cpu().numpy(), action)
 
     def plan(self, obs: Any, earlier: Sequence[Any] = ()) -> Any:
-        """The whole chunk of actions from one observation, [steps, ...], each as `env.step` takes it.
+        """A flow policy's whole chunk of actions for one observation.
 
-        Whatever was left of an earlier plan is dropped, and `act` goes on with the second action of this one.
+        Whatever was left of an earlier chunk is dropped, and `act` goes on with the second action of this one.
 
         Args:
             obs: The present observation.
-            earlier: For a policy with a `history`, those of the steps just before that it has not seen, oldest first.
+            earlier: For a policy with a `history`, the observations of the steps just before that it has not seen,
+                oldest first.
+
+        Returns:
+            An array `[steps, *action shape]`, each row of which is an action as `env.step` takes it.
         """
         *missed, batch = (self._checked(self._actor_spaces, x, batched=False) for x in (*earlier, obs))
         with torch.no_grad():
@@ -152,20 +197,32 @@ class Policy:
 
     @torch.no_grad()
     def value(self, obs: Any, legal: Any = None) -> float:
-        """The discounted return expected from one observation, in reward units. The memory is not advanced."""
+        """The discounted return expected from one observation, in the environment's reward units.
+
+        The policy's memory of the episode is read, but not advanced.
+
+        Args:
+            obs: One observation, as the environment gives it.
+            legal: A flag for each discrete action, as for `act`.
+        """
         batch = self._observations.encode(self._checked(self._spaces, obs, batched=False))
         self._way_of_acting()
         return float(self.controller.value(batch, *self._memory(1, None), self._mask(legal, None)))
 
     @torch.no_grad()
     def q_values(self, obs: Any, legal: Any = None, *, action: Any = None) -> Any:
-        """The discounted return expected after each action, in reward units. The memory is not advanced.
+        """The discounted return expected after each action, in the environment's reward units.
+
+        DQN, SAC and FMQ have these. The policy's memory of the episode is read, but not advanced.
 
         Args:
-            obs: One observation.
-            legal: As for `act`. An illegal action has the value minus infinity.
-            action: Give the value of only this one, as a number. Continuous actions need it. For a policy that plays
-                chunks, it is a whole `plan`.
+            obs: One observation, as the environment gives it.
+            legal: A flag for each discrete action, as for `act`. An illegal action has the value minus infinity.
+            action: The one action to give the value of, which continuous actions need. For a policy that plays chunks,
+                it is a whole `plan`. None gives the value of every discrete action.
+
+        Returns:
+            An array `[actions]`, or one float if `action` is given.
         """
         batch = self._observations.encode(self._checked(self._spaces, obs, batched=False))
         self._way_of_acting()
@@ -182,10 +239,17 @@ class Policy:
 
     @torch.no_grad()
     def probabilities(self, obs: Any, legal: Any = None) -> Any:
-        """The chance of each action for one observation when the policy explores. The memory is not advanced.
+        """The probability of each discrete action when the policy explores.
 
-        Discrete actions give an array, and MultiDiscrete ones a tuple with an array for each choice. MultiBinary
-        ones give the chance that each flag is set. `legal` is as for `act`.
+        PPO, DQN and BC have these. The policy's memory of the episode is read, but not advanced.
+
+        Args:
+            obs: One observation, as the environment gives it.
+            legal: A flag for each discrete action, as for `act`.
+
+        Returns:
+            An array `[actions]` for a Discrete space, and a tuple with such an array for each choice of a MultiDiscrete
+            one. For a MultiBinary one, it is the probability that each flag is set.
         """
         batch = self._observations.encode(self._checked(self._actor_spaces, obs, batched=False))
         chances = self.controller.action_probabilities(batch, *self._memory(1, None), self._mask(legal, None))
@@ -219,9 +283,13 @@ class Policy:
         return self._actions.decode(action), carry
 
     def save(self, path: PathLike) -> None:
-        """Write the policy alone, without replay or optimiser, to the folder `path`. Only rank 0 writes.
+        """Write the policy and its options, without the replay or the optimiser.
 
-        Its options are saved too. Your own `reward` or `search` is not, so `load_policy` asks for it.
+        Of several ranks, only the first writes. Your own `reward` or `search` is code and is not saved, so
+        `hl.load_policy` asks for it again.
+
+        Args:
+            path: The folder to write. An earlier policy there is replaced, but a whole checkpoint is refused.
         """
         if is_other_rank():
             return
@@ -230,7 +298,14 @@ class Policy:
         write_archive(path, self.to_json(), {"policy": self.controller.state_dict()})
 
     def export_onnx(self, path: PathLike) -> None:
-        """Write one ONNX file that acts as this policy does, for any batch size. See docs/export.md."""
+        """Write one ONNX file that acts as this policy does, for any batch size. It needs the `onnx` extra.
+
+        The file takes `obs` and gives `action`, both in the environment's units. A policy with masks also takes
+        `legal`, and a flow policy `noise`. One with a memory takes `carry` and `first`, and gives `next_carry`.
+
+        Args:
+            path: The file to write, such as `"policy.onnx"`.
+        """
         if not is_other_rank():
             export_onnx(self.controller, self.task, self.deterministic, user_path(path))
 
@@ -323,10 +398,20 @@ def load_policy(
     search: Search | None = None,
     reward: Reward | None = None,
 ) -> Policy:
-    """The policy in a folder that `Trainer.save` or `Policy.save` wrote, with its options. The replay is not read.
+    """The policy that `Policy.save` or `Trainer.save` wrote, with its options. No replay is read.
 
-    If it had your own `search` or `reward`, pass that again. On a card it is captured if it was when it was saved,
-    unless `capture` says otherwise.
+    Args:
+        path: The folder of a policy, a checkpoint or a run. Of a run it takes the checkpoint, or if there is none, the
+            best policy.
+        algorithm: The settings that it was trained with. They are needed if the algorithm is your own, or has networks
+            of your own. None rebuilds the saved ones.
+        device: Such as `"cpu"` or `"cuda:1"`. `"auto"` takes a CUDA GPU if there is one, and otherwise the CPU.
+        capture: Whether to act through CUDA graphs on a GPU. None does so if the saved policy did, unless you give a
+            `search` or a `reward` of your own that it did not have.
+        search: A flow policy's search, as for `Policy.with_options`. None keeps the saved one. One of your own must be
+            given again.
+        reward: The function that a flow policy searches by, as for `Policy.with_options`. If the saved policy had one,
+            it must be given again.
     """
     archive = Archive(path)
     with archive.interpreting():

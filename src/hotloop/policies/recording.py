@@ -38,10 +38,21 @@ def record(
     env_kwargs: EnvKwargs | None = None,
     wrappers: Wrappers | None = None,
 ) -> OfflineDataset:
-    """Play `episodes` episodes as `evaluate` does, episode i from `seed + i`, and keep every step.
+    """Play whole episodes, and keep every step as a dataset.
 
-    `policy` is a `Policy`, or any function from one observation to one action. Actions are clipped to their bounds.
-    `env_kwargs` and `wrappers` are as for `evaluate`.
+    Args:
+        policy: A `Policy`, or any function from one observation to one action. A function's actions are clipped to
+            their bounds.
+        env: A Gymnasium id, a function that makes an environment, or an environment that is built already. For a
+            `Policy`, the first two get the arguments and the wrappers that it was trained with.
+        episodes: How many episodes to play.
+        seed: Episode `i` is reset with `seed + i`.
+        max_steps: An episode that lasts longer is cut there, with a warning.
+        env_kwargs: Keyword arguments for the environment. For a `Policy`, they change training's, and `{}` drops those.
+        wrappers: What to wrap the environment in, from the inside out. For a `Policy`, None keeps training's.
+
+    Returns:
+        The episodes, in memory and in the environment's units. Its `save` writes them to disk.
     """
     require_count(1, episodes=episodes, max_steps=max_steps)
     require_count(0, seed=seed)

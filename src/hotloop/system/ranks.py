@@ -47,7 +47,7 @@ class Ranks:
         return Ranks, ()  # a network that is sent to another process works alone there
 
     def watched(self) -> AbstractContextManager[None]:
-        """Within this, a rank that stops beating is ended, whether it hangs or waits for one that does."""
+        """Within this, a rank whose heartbeat stops is ended, whether it hangs or waits for one that does."""
         if self.count == 1:
             return nullcontext()
         seconds = _timeout_seconds()

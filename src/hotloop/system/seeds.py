@@ -17,7 +17,11 @@ from hotloop.module import Module
 
 
 def derive_seed(*parts: object) -> int:
-    """An independent 31-bit seed for one purpose, such as `derive_seed(seed, "replay")`."""
+    """An independent 31-bit seed for one purpose, such as `derive_seed(run.seed, "replay")`.
+
+    Args:
+        *parts: Usually the run's seed and a name. They are hashed as text, so the result is the same on any machine.
+    """
     digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
     return int.from_bytes(digest[:4]) >> 1
 
@@ -32,7 +36,15 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class Rng(Module):
-    """A private generator that is saved with the module that owns it."""
+    """A random generator whose state is saved with the module that holds it.
+
+    Args:
+        seed: Its seed, such as `derive_seed(run.seed, "noise")`. None takes one from the operating system.
+        device: Where its numbers are drawn.
+
+    Attributes:
+        generator: The `torch.Generator`, to pass to torch's functions as `generator=`.
+    """
 
     def __init__(self, seed: int | None, device: torch.device) -> None:
         super().__init__()

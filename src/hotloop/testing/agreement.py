@@ -61,7 +61,7 @@ CASES = {
 
 
 def graphs_for(device: torch.device) -> type[Captured]:
-    """CUDA's own graphs on a card, and their stand-in on a CPU."""
+    """CUDA's own graphs on a GPU, and their stand-in on a CPU."""
     return Captured if device.type == "cuda" else Recorded
 
 

@@ -33,7 +33,7 @@ from hotloop.trees import Tree, tree_items, tree_map
 _OFFLINE_UPDATES = 12
 
 
-class Trial(NamedTuple):
+class Case(NamedTuple):
     algorithm: Algorithm
     env: EnvLike
     steps: int
@@ -57,35 +57,41 @@ class Trial(NamedTuple):
 def check_agent(
     algorithm: Algorithm, env: EnvLike, *, steps: int = 3000, dataset: OfflineDataset | None = None
 ) -> None:
-    """Train for `steps` on the CPU under each of `CHECKS`, and raise at the first failure, naming the line.
+    """Check on a CPU that an agent would work as CUDA graphs, and that it resumes exactly from a checkpoint.
 
-    The CPU takes the branches that a card would. `env` is an id or a factory. With a `dataset`, an agent that can
-    pretrain does so first, and one that only imitates takes no steps.
-    Choose settings with which every kind of update comes early and often.
+    It trains several times, with the branches that a GPU would take. It looks for values that are read on the host,
+    Python state that changes, stray CPU tensors, Python values that a graph would freeze, and state that no checkpoint
+    holds. The first finding is raised as `CaptureError` or `CheckpointError`, with its line if that is known.
+
+    Args:
+        algorithm: The settings. Choose them so that every kind of update comes early and often.
+        env: A Gymnasium id, or a function that makes an environment.
+        steps: How many steps each run takes. An agent that only imitates takes none.
+        dataset: Recorded steps for the agent. One that can pretrain on them first makes a few such updates.
     """
     if not can_rebuild(env):
         raise SettingError("check_agent builds several trainers, so env must be an id or a factory.")
     with as_on_a_card():
         for check in CHECKS.values():
-            check(Trial(algorithm, env, steps, dataset))
+            check(Case(algorithm, env, steps, dataset))
 
 
-def check_guard(trial: Trial) -> None:
+def check_guard(case: Case) -> None:
     """Finds host reads and host data."""
-    with trial.trainer(Captured) as trainer:
-        if trial.run(trainer).steps and trainer.updates - trainer.pretrained <= WARM_UP_CALLS + 1:
-            raise SettingError(f"{trial.steps} steps gave {trainer.updates} updates, too few to check. Raise steps.")
-        now: Any = trainer.engine.collector
-        act, generator = trainer.agent.controller.act, now.rng.generator
+    with case.trainer(Captured) as trainer:
+        if case.run(trainer).steps and trainer.updates - trainer.pretrained <= WARM_UP_CALLS + 1:
+            raise SettingError(f"{case.steps} steps gave {trainer.updates} updates, too few to check. Raise steps.")
+        collector: Any = trainer.engine.collector
+        act, generator = trainer.agent.controller.act, collector.rng.generator
 
         @torch.no_grad()
         def act_greedily() -> None:  # as a policy does, which is captured too
-            act(now.obs, now.carry, now.first, generator, False, now.legal)
+            act(collector.obs, collector.carry, collector.first, generator, False, collector.legal)
 
         Captured(act_greedily)()
 
 
-def check_host_state(trial: Trial) -> None:
+def check_host_state(case: Case) -> None:
     """Finds Python counters and rebound tensors, which also betrays rare branches."""
 
     class Watched(Captured):
@@ -100,29 +106,29 @@ def check_host_state(trial: Trial) -> None:
                     )
             return outputs
 
-    with trial.trainer(Watched) as trainer:
-        trial.run(trainer)
+    with case.trainer(Watched) as trainer:
+        case.run(trainer)
 
 
-def check_meta(trial: Trial) -> None:
+def check_meta(case: Case) -> None:
     """Finds stray CPU tensors, by running everything once on the meta device."""
-    meta, steps = torch.device("meta"), trial.steps
-    with trial.trainer(False) as trainer:
+    meta, steps = torch.device("meta"), case.steps
+    with case.trainer(False) as trainer:
         collector: Any = trainer.engine.collector
-        still = _StillEnv(tree_map(lambda x: x.to(meta), collector.env.step(collector.decide()[1])))
-    task, start = trainer.policy.task, still.reset(0)
-    offline = None if trial.dataset is None else shard_of(trial.dataset, task, trainer.ranks)
+        env = _ConstantEnv(tree_map(lambda x: x.to(meta), collector.env.step(collector.decide()[1])))
+    task, start = trainer.policy.task, env.reset(0)
+    offline = None if case.dataset is None else shard_of(case.dataset, task, trainer.ranks)
     with seeded(0):
-        run = Run(meta, still.num_envs, 0, offline, goals=trainer.engine.goals)
+        run = Run(meta, env.num_envs, 0, offline, goals=trainer.engine.goals)
         agent = trainer.policy.algorithm.build(task.spec(), run).eval()
     with _Schedule("anneal"):
         agent.anneal(Clock(0, 0, steps))
-    collector = Collector(still, agent, task, start, 0, Mode(meta, _OnMeta))
+    collector = Collector(env, agent, task, start, 0, Mode(meta, _OnMeta))
     collector.step()
     if agent.controller.plan_steps > 1:
         collector.captured_follow()
     with _Schedule("due"):
-        due = [list(agent.due(Clock(now, now + still.num_envs, steps))) for now in range(0, steps, still.num_envs)]
+        due = [list(agent.due(Clock(now, now + env.num_envs, steps))) for now in range(0, steps, env.num_envs)]
     with _Schedule("due_offline"):
         clocks = [Clock(now, now + 1, _OFFLINE_UPDATES) for now in range(_OFFLINE_UPDATES) if offline]
         due += [list(agent.due_offline(clock)) for clock in clocks]
@@ -132,32 +138,32 @@ def check_meta(trial: Trial) -> None:
                 _OnMeta(work)()
 
 
-def check_replay(trial: Trial) -> None:
+def check_replay(case: Case) -> None:
     """Finds frozen Python values: a run on recorded operations must equal an eager one, bit for bit."""
-    with trial.trainer(False) as eager, trial.trainer(Recorded) as replayed, warnings.catch_warnings():
+    with case.trainer(False) as eager, case.trainer(Recorded) as replayed, warnings.catch_warnings():
         warnings.simplefilter("ignore", HotloopWarning)  # of a frozen value, whose very line is found below
-        name = _first_difference(trial.run(eager).agent, trial.run(replayed).agent)
+        name = _first_difference(case.run(eager).agent, case.run(replayed).agent)
     if name is not None:
-        with trial.trainer(Compared) as compared:  # slower, but it can tell the line
-            trial.run(compared)
+        with case.trainer(Compared) as compared:  # slower, but it can tell the line
+            case.run(compared)
         raise CaptureError(
             f"{name} comes out differently when the steps are replayed as a graph. Something that changes "
             "is a Python value or is rebound: keep it in a tensor, and change that in place."
         )
 
 
-def check_resume(trial: Trial) -> None:
+def check_resume(case: Case) -> None:
     """Finds state that no checkpoint holds: a run that is saved and loaded must go on like the original."""
-    with trial.trainer(False) as original, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+    with case.trainer(False) as original, tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", HotloopWarning)  # that episodes restart, as they do here for both
-        trial.run(original, halfway=True).save(folder)
+        case.run(original, halfway=True).save(folder)
         options: dict[str, Any] = {"device": "cpu", "capture": False, "progress": False}
-        with Trainer.load(folder, trial.env, algorithm=trial.algorithm, **options) as resumed:
+        with Trainer.load(folder, case.env, algorithm=case.algorithm, **options) as resumed:
             for trainer in (original, resumed):
                 trainer.engine.restart_episodes(trainer.steps)
             held = _members(resumed.agent)
             lost = [member for member, value in _members(original.agent).items() if not _same(value, held.get(member))]
-            name = _first_difference(trial.run(original).agent, trial.run(resumed).agent)
+            name = _first_difference(case.run(original).agent, case.run(resumed).agent)
     if name is not None:
         suspects = " or ".join(member.path for member in lost[:5]) or "a global generator, or an object's own state"
         raise CheckpointError(
@@ -166,7 +172,7 @@ def check_resume(trial: Trial) -> None:
         )
 
 
-CHECKS: dict[str, Callable[[Trial], None]] = {
+CHECKS: dict[str, Callable[[Case], None]] = {
     "guard": check_guard,
     "host state": check_host_state,
     "meta": check_meta,
@@ -247,7 +253,7 @@ class _OnMeta(Captured):
     guard_type = _MetaGuard
 
 
-class _StillEnv(TensorEnv):
+class _ConstantEnv(TensorEnv):
     """Gives the same outcome for ever."""
 
     def __init__(self, outcome: Outcome) -> None:

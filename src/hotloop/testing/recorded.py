@@ -1,4 +1,4 @@
-"""A stand-in for a CUDA graph on the CPU: it repeats recorded operations, and never the Python round them."""
+"""A stand-in for a CUDA graph on the CPU: it repeats recorded operations, and never the Python around them."""
 
 from collections.abc import Callable
 from numbers import Number

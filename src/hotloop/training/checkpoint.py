@@ -39,7 +39,7 @@ def engine_state(engine: Engine, env_is_open: bool) -> tuple[dict[str, Any], dic
     # A buffer, such as BatchNorm's statistics, may differ between ranks.
     buffers = {_CONTROLLER + name for name, _ in engine.agent.controller.named_buffers()} if rank else set()
     state = engine.modules().state_dict()
-    left_out = (_CONTROLLER, *(f"{path}fields." for path in _datasets(engine.modules()) if engine.named_dataset))
+    left_out = (_CONTROLLER, *(f"{path}fields." for path in dataset_prefixes(engine.modules()) if engine.named_dataset))
     own = {name: x for name, x in state.items() if name in buffers or not name.startswith(left_out)}
     return values, policy | {f"rank{rank}": own, f"env{rank}": env_tensors}
 
@@ -138,10 +138,10 @@ def _memories_holding(names: list[str], modules: nn.Module) -> dict[str, Any]:
 def _replaced_modules(modules: nn.Module, saved: SavedRun) -> list[str]:
     """The prefixes of what a new seed replaces, and a dataset that is new or was not copied."""
     seeds = [f"{path}." for path, x in modules.named_modules() if isinstance(x, Rng) and saved.changes_option("seed")]
-    return seeds + (_datasets(modules) if saved.names_dataset or saved.given.get("dataset") is not None else [])
+    return seeds + (dataset_prefixes(modules) if saved.names_dataset or saved.given.get("dataset") is not None else [])
 
 
-def _datasets(modules: nn.Module) -> list[str]:
+def dataset_prefixes(modules: nn.Module) -> list[str]:
     return [f"{path}." for path, module in modules.named_modules() if isinstance(module, FrozenStore)]
 
 

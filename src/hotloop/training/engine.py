@@ -70,14 +70,13 @@ class Engine:
             num_envs = declared(algorithm, "default_num_envs")
         recipe = with_setup(saved_task.meaning_of(env) if saved_task else env, setup)
         self.env: TensorEnv | None = None if recipe is None else make_env(recipe, num_envs, device)
-        self.hold, self.statistics = (
-            None if self.env is None else Hold(self.env, None if env is None or can_rebuild(env) else env),
-            RunningStatistics(self.env),
-        )
-        self._unjudged_steps = self._unjudged_episodes = 0
+        users_object = None if env is None or can_rebuild(env) else env
+        self.hold = None if self.env is None else Hold(self.env, users_object)
+        self.statistics = RunningStatistics(self.env)
+        self._unchecked_steps = self._unchecked_episodes = 0
         self.num_envs, self.copies = (self.env.num_envs, copies_in(self.env)) if self.env else (0, 0)
         with ExitStack() as on_failure:
-            if self.env is not None and env is not None and can_rebuild(env):
+            if self.env is not None and users_object is None:
                 on_failure.callback(self.env.close)
             self.statistics.warn_of_observations()
             self.env_description = None if self.env is None else describe_env(self.env)
@@ -123,7 +122,7 @@ class Engine:
 
     @contextmanager
     def stepping(self, steps: int) -> Iterator[None]:
-        """Round a stretch of steps. Episodes restart first if the last step broke off, or others have used them."""
+        """Wraps a stretch of steps. Episodes restart first if a step broke off, or other code has stepped them."""
         assert self.hold is not None
         self.stored_steps = steps
         if not self.hold.take_back() or not self.episodes_are_whole:
@@ -131,7 +130,7 @@ class Engine:
         try:
             yield
         finally:
-            self._unjudged_steps += self.stored_steps - steps
+            self._unchecked_steps += self.stored_steps - steps
             self.hold.leave()
 
     @property
@@ -228,7 +227,7 @@ class Engine:
         own, combined = self.drain_meters(), Totals()
         if self.collector is not None and with_episodes:
             own = self.collector.tally.drain(self.collector.env.reports_success) | own
-            self._unjudged_episodes += int(own["episode_return"][1])
+            self._unchecked_episodes += int(own["episode_return"][1])
             border = self.collector.border
             border.count()
             own["dropped_steps"], border.dropped = [border.dropped, 0], 0
@@ -247,8 +246,8 @@ class Engine:
 
     def check(self) -> None:
         """Raise what was counted on the device."""
-        steps, episodes = self._unjudged_steps, self._unjudged_episodes
-        self._unjudged_steps = self._unjudged_episodes = 0
+        steps, episodes = self._unchecked_steps, self._unchecked_episodes
+        self._unchecked_steps = self._unchecked_episodes = 0
         if self.collector is not None:
             self._check_border(steps, episodes)
         check_faults(self.modules())

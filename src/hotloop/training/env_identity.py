@@ -24,7 +24,7 @@ from hotloop.io.descriptions import Task
 from hotloop.system.own_code import is_code_name
 
 # Words in the name of an argument that may differ between two starts of one run.
-_BESIDE_THE_TASK = {
+_INCIDENTAL_WORDS = {
     *("seed", "render", "device", "port", "rank", "num_envs", "verbose"),
     *("log", "logdir", "video", "save", "out", "output", "tmp", "temp", "cache"),
 }
@@ -50,7 +50,7 @@ def describe_origin(env: Any, setup: Setup, env_description: str | None, dataset
 
 
 def are_other_tasks(tasks: tuple[Task, Task], descriptions: tuple[str | None, str | None]) -> bool:
-    """The records decide, as far as they go. Where they have a Python object, the `describe_env` of each does."""
+    """By their ids, arguments and wrappers. If one of those is a Python object, by their `describe_env` too."""
     records = [[_kwargs_of_the_task(task.setup), task.setup.recorded_wrappers()] for task in tasks]
     # An id is the same whichever module registers it, but two modules' factories may share a name.
     ids = [name if is_code_name(name) else name.rpartition(":")[2] for task in tasks if (name := task.env_id)]
@@ -61,7 +61,7 @@ def are_other_tasks(tasks: tuple[Task, Task], descriptions: tuple[str | None, st
 
 
 def _kwargs_of_the_task(setup: Setup) -> dict[str, Any]:
-    return {name: value for name, value in setup.recorded_kwargs().items() if not _is_beside_the_task(name)}
+    return {name: value for name, value in setup.recorded_kwargs().items() if not _is_incidental(name)}
 
 
 def describe_env(env: TensorEnv) -> str | None:
@@ -106,12 +106,12 @@ def _describe_layer(layer: Any) -> str:
 
 
 def _as_call(name: str, arguments: Mapping[Any, Any]) -> str:
-    shown = {key: text for key, x in arguments.items() if (text := _plainly(x)) and not _is_beside_the_task(str(key))}
+    shown = {key: text for key, x in arguments.items() if (text := _plainly(x)) and not _is_incidental(str(key))}
     return f"{name}({', '.join(f'{key}={text}' for key, text in shown.items())})"
 
 
-def _is_beside_the_task(name: str) -> bool:
-    return name in _BESIDE_THE_TASK or not _BESIDE_THE_TASK.isdisjoint(name.lower().split("_"))
+def _is_incidental(name: str) -> bool:
+    return name in _INCIDENTAL_WORDS or not _INCIDENTAL_WORDS.isdisjoint(name.lower().split("_"))
 
 
 def _plainly(value: Any, depth: int = 3) -> str | None:

@@ -38,12 +38,12 @@ def obstacle_to_forking(trainer: Trainer) -> str | None:
     if sys.platform != "linux":
         return "torch can be forked safely only on Linux. hotloop sweep uses all cores anywhere."
     if torch.accelerator.is_available():
-        return "torch's autograd may not survive a fork on a machine with a card. Train on the card."
+        return "torch's autograd may not survive a fork on a machine with a GPU. Train on the GPU."
     if threading.current_thread() is not threading.main_thread() or background_workers:
         return "a fork would copy the locks of the other threads that train. Call this from the main thread, alone."
     if torch.get_num_threads() > 1:
         return (
-            "OpenMP's threads do not survive a fork, and one thread rounds otherwise than several. "
+            "OpenMP's threads do not survive a fork, and one thread rounds differently from several. "
             "Call torch.set_num_threads(1) before you build the trainers."
         )
     if part := obstacle_to_handover(trainer):

@@ -1,6 +1,6 @@
 """What training changes in a trainer, carried from a forked copy back into the original.
 
-Only code that is known can be vouched for. Any other might write to the caller's lists, or talk to another process.
+That is exact only for code that hotloop knows. Any other might change the caller's objects, or talk to another process.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ from hotloop.envs.classic import TASKS
 from hotloop.envs.singles import SingleEnvs
 from hotloop.envs.task import DeviceTask
 from hotloop.envs.wrappers import KNOWN_WRAPPERS, all_layers
-from hotloop.replay.store import FrozenStore
+from hotloop.training.checkpoint import dataset_prefixes
 from hotloop.training.streaming import StreamingUpdater
 from hotloop.training.trainer import Trainer
 from hotloop.trees import tree_leaves
@@ -27,7 +27,7 @@ _DATA = (type(None), int, float, str, bytes, Path, np.generic, np.ndarray, np.ra
 
 
 def obstacle_to_handover(trainer: Trainer) -> str | None:
-    """The part of the trainer whose doings a `Handover` would miss, if it has one."""
+    """The part of the trainer whose changes a `Handover` would miss, if it has one."""
     engine, algorithm = trainer.engine, trainer.policy.to_json()["algorithm"]
     evaluation = trainer._evaluator.recorded_options()
     if hook := next((name for name in ("on_log", "on_rollout") if getattr(trainer, name) is not None), None):
@@ -54,7 +54,7 @@ class Handover(NamedTuple):
     def of(cls, trainer: Trainer) -> Self:
         trainer.engine.drain_meters()
         modules, best = _modules(trainer), trainer._best._weights
-        datasets = tuple(f"{path}.fields." for path, x in modules.named_modules() if isinstance(x, FrozenStore))
+        datasets = tuple(f"{prefix}fields." for prefix in dataset_prefixes(modules))
         return cls(
             {name: x.numpy() for name, x in modules.state_dict().items() if not name.startswith(datasets)},
             [x.numpy() for x in _loose_tensors(trainer)],

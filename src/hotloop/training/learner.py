@@ -35,21 +35,29 @@ _NEEDS_AN_ENVIRONMENT = (
 
 
 class Learner:
-    """Learns from the steps of a loop that is yours, such as a robot's: call `act` and `add` in turn.
+    """Learns from the steps of a loop that you write, such as a robot's: call `act` and `add` in turn.
+
+    In a `with` block, it is closed at the end, which saves it if it has a `run_dir`.
 
     Args:
-        observation_space: What `act` and `add` are given, as a Gymnasium space.
-        action_space: What `act` gives, and `add` is given.
-        algorithm: The settings of any off-policy agent, such as `hl.SAC()`.
-        total_steps: The length that schedules follow. Without it, they stop half way through a run of 50,000 steps.
-        dataset: Steps to `pretrain` on, or to mix into the batches.
-        start_from: A policy, or a saved folder, whose weights it begins with.
+        observation_space: The Gymnasium space of the observations that `act` and `add` are given.
+        action_space: The Gymnasium space of the actions that `act` gives and `add` is given.
+        algorithm: The settings of an off-policy algorithm, such as `hl.SAC()`.
+        total_steps: The length that schedules follow. With None, they run as for 50,000 steps and stop half way, so a
+            falling learning rate never reaches 0.
+        dataset: Recorded steps to `pretrain` on, or to mix into the batches.
+        start_from: A policy, or the folder of a policy, a checkpoint or a run, whose weights it begins with.
         masked: Whether `act` and `add` are told which actions are legal.
-        background: Learn in a thread of its own, so that `add` returns at once.
-        max_backlog: Steps that may wait for that thread. Beyond them, `add` waits too.
-        device: "auto" prefers CUDA.
-        run_dir: The folder for its log and its checkpoint.
-        options: Any others of `hl.Trainer`'s, such as `seed` and `log_every`, but for those on evaluation.
+        background: Whether to learn in a thread of its own, so that `add` returns at once.
+        max_backlog: How many steps may wait for that thread. Beyond them, `add` waits too.
+        device: Such as `"cpu"` or `"cuda:1"`. `"auto"` takes a CUDA GPU if there is one, and otherwise the CPU.
+        run_dir: The folder for its settings, log and checkpoint. None writes no files.
+        **options: Any of `seed`, `log_every`, `on_log`, `checkpoint_every`, `pretrain_updates`, `validation`,
+            `tensorboard`, `capture`, `compile`, `precision`, `deterministic`, `progress` and `image_layout`, which mean
+            what they do for `hl.Trainer`.
+
+    Attributes:
+        agent: What the algorithm has built: a torch module that holds the networks, optimisers and stored steps.
     """
 
     _explorer: Explorer
@@ -91,10 +99,11 @@ class Learner:
         """Continue a saved run, a learner's or a trainer's.
 
         Args:
-            path: The checkpoint, or the run's folder.
-            algorithm: Needed if it was your own, or held code.
-            changes: Settings of the algorithm to replace, such as `{"lr": 1e-4}`.
-            options: The constructor's, which default to the saved run's.
+            path: A checkpoint, or the folder of a run that has one.
+            algorithm: The run's settings. They are needed if the algorithm is your own. None rebuilds the saved ones.
+            changes: Settings of the algorithm to replace, such as `{"lr": 1e-4}`, or to give back if they were code.
+            **options: Any keyword of the constructor but `start_from`, such as `background` or `run_dir`. Each defaults
+                to the saved run's, except `on_log`.
         """
         saved = SavedRun(path, options)
         with saved.archive.interpreting():
@@ -105,6 +114,7 @@ class Learner:
         task, masked = saved.task, options.pop("masked", saved.task.masked)
         env = YourLoop(task.observation_space, saved.env_action_space, masked, resolve_device(saved.device))
         options |= {"env_kwargs": {}, "wrappers": (), "eval_every": None, "eval_env": None}
+        options = {"on_rollout": None, "log_info": ()} | options  # a trainer's, which a learner has no use for
         trainer = FedTrainer.load(path, env, algorithm=algorithm, changes=changes, **options)
         learner = cls.__new__(cls)
         learner._set_up(trainer, background, max_backlog)
@@ -122,13 +132,15 @@ class Learner:
 
     @property
     def backlog(self) -> int:
-        """Steps that the background has yet to learn from."""
+        """Steps that the background thread has yet to learn from. It is 0 without that thread."""
         return self._background.backlog if self._background else 0
 
     @property
     def policy(self) -> Policy:
-        """The greedy policy. With a background, it takes the newest weights each time that you read this attribute,
-        and holds still in between.
+        """The greedy `Policy`.
+
+        With `background=True`, it takes the newest weights each time that you read this attribute, and keeps them until
+        the next time.
         """
         if self._background is None or self._background.is_current:  # as it is in on_log, between two updates
             return self._trainer.policy
@@ -140,11 +152,14 @@ class Learner:
         return self._snapshot
 
     def act(self, obs: Any, legal: Any = None) -> Any:
-        """An exploring action, within the action space. Nothing is stored until `add`.
+        """Choose an action, with the algorithm's exploration. Nothing is stored until `add`.
 
         Args:
             obs: One observation. If it is not the last `next_obs`, it begins an episode.
-            legal: For a learner that is `masked`, a flag for each action.
+            legal: For a learner that is `masked`, a flag for each action, which is set if that action is allowed.
+
+        Returns:
+            An action within the action space, as `env.step` takes it.
         """
         self._require_open()
         self._raise_failure()
@@ -163,16 +178,16 @@ class Learner:
         next_legal: Any = None,
         takeover: bool | None = None,
     ) -> None:
-        """Store a step, and learn what is due. A step that is refused changes nothing.
+        """Store a step, and make the updates that are due. A step that is refused changes nothing.
 
         Args:
             obs: Where the step began. If it is not the last `next_obs`, the running episode counts as truncated.
             action: What was really executed, whoever chose it. No `act` need have come first.
-            reward: One number.
+            reward: The step's reward, as one finite number.
             next_obs: Where the step led, also at an episode's end.
             terminated: Whether the task ended there, so that no more reward can follow.
             truncated: Whether the episode was cut off there, as by a time limit.
-            next_legal: For a learner that is `masked`, the flags for `next_obs`.
+            next_legal: For a learner that is `masked`, the flags for `next_obs`. An episode's last step needs none.
             takeover: Whether someone else chose the action, which ends a pending chunk. None takes that to be so
                 unless it is what `act` gave. Pass False for an action that was only smoothed or limited.
         """
@@ -190,7 +205,14 @@ class Learner:
                 self.wait()
 
     def pretrain(self, updates: int | None = None) -> dict[str, float]:
-        """Run `updates` updates on the dataset, or up to `pretrain_updates`, before the first step. Returns a row."""
+        """Learn from the dataset alone. This must come before the first `add`.
+
+        Args:
+            updates: How many more updates to make. None goes on to `pretrain_updates`.
+
+        Returns:
+            The last row of the log.
+        """
         self._require_open()
         self.wait()
         try:
@@ -200,20 +222,24 @@ class Learner:
             self._publish()
 
     def wait(self) -> None:
-        """Return once the background has learned from every step, and `act` has the result."""
+        """Return once the background thread has learned from every step, and `act` has the new weights."""
         if self._background is not None:
             self._background.wait()
             self._background.raise_failure()
 
     def save(self, path: PathLike) -> None:
-        """Write all that `load` needs into the folder `path`, once the backlog is worked off."""
+        """Wait for the backlog, and then write a checkpoint: all that `Learner.load` needs to continue.
+
+        Args:
+            path: The folder to write. An earlier save there is replaced in one step.
+        """
         if self._background is not None:
             self._background.wait()
         self._trainer.save(path)
         self._raise_failure()
 
     def close(self) -> None:
-        """Work off the backlog, log a last row, and save into the run's folder. Ctrl-C drops the backlog's rest."""
+        """Wait for the backlog, log a last row, and save into `run_dir`. Ctrl-C drops the rest of the backlog."""
         if self._background is not None and self._background.is_current:
             raise SettingError("on_log runs in the background, which cannot close itself. Call close() in your loop.")
         if self._is_closed:
@@ -324,6 +350,8 @@ def _require_options(background: bool, max_backlog: int, options: Mapping[str, A
             f"A learner follows one loop and has no environment of its own, so it takes no {name}. "
             "Leave that out, and score it with hl.evaluate(learner.policy, env)."
         )
+    if options.get("on_rollout") is not None:
+        warn("A learner never calls on_rollout, since the loop is yours. Leave it out, and call it after add.")
     known = [*ON_LOADING, "masked", "background", "max_backlog"]
     for name in options.keys() - known:
         raise check.unknown_name(name, known, "Learner")

@@ -1,4 +1,4 @@
-"""The loop round the engine: it counts, shows progress, and pauses wherever a run can be logged, saved or stopped."""
+"""The loop around the engine: it counts, shows progress, and pauses wherever a run can be logged, saved or stopped."""
 
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -16,7 +16,7 @@ from hotloop.training.signals import GivenUp, Signals
 # Reasons to stop. Of the ranks' reasons the largest counts, and a signal's is SIGNALLED plus its number.
 ASKED, FAILED, SIGNALLED = 1, 2, 128
 _BATCHES_BETWEEN_VOTES = 32  # how often ranks ask each other whether to stop
-_BATCHES_IN_A_TURN = 16  # if none of them waits for the card, since a change of turns costs the host as much as one
+_BATCHES_IN_A_TURN = 16  # if none of them waits for the GPU, since a change of turns costs the host as much as one
 
 Result = TypeVar("Result")
 # Work that pauses wherever another run may have a turn. It yields the steps or updates that each turn has added.
@@ -156,10 +156,10 @@ class Loop:
                 del failure  # or its traceback would keep this frame, and so the whole trainer, in a cycle
 
     def _take_turns_until(self, pause: int, phase: Phase, end: int, bar: ProgressBar) -> Turns[None]:
-        """A turn also ends before each pause, so that a card has caught up by the time that the log reads from it."""
+        """A turn also ends before each pause, so that a GPU has caught up by the time that the log reads from it."""
         engine = self.engine
         if takes_shortcuts(engine.mode.device):
-            length = pause  # there is no card to keep busy
+            length = pause  # there is no GPU to keep busy
         elif phase.is_online:
             only_launches = engine.env is not None and engine.env.capturable and engine.agent.controller.plan_steps == 1
             length = engine.num_envs * (_BATCHES_IN_A_TURN if only_launches else 1)

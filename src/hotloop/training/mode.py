@@ -35,9 +35,8 @@ class Mode:
             require_compiler(device)
         self.device, self.graph_type, self.compiled = device, graph_type(capture), compiled
         self.precision, self.deterministic = precision, deterministic
-        self.joins_calls = compiled or (
-            bool(capture) and not takes_shortcuts(device)
-        )  # whether `repeat` gains anything
+        # Whether `repeat` is any quicker than a loop of calls.
+        self.joins_calls = compiled or (bool(capture) and not takes_shortcuts(device))
         self.graphs: list[Captured] = []
         self._networks = weakref.WeakSet[Network]()
         self._flags = functools.partial(_flags, precision, deterministic, self._networks)

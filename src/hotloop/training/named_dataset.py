@@ -11,6 +11,7 @@ from hotloop.io.archive import Archive
 from hotloop.trees import tree_leaves
 
 LARGEST_COPIED = 64 * 2**20  # bytes
+_AGAIN = "Make it again in the same way, and give it as dataset=."
 
 
 class NamedDataset:
@@ -83,6 +84,3 @@ def dataset_named_in(archive: Archive, given: object) -> object:
             "a new run with start_from=."
         )
     return dataset
-
-
-_AGAIN = "Make it again in the same way, and give it as dataset=."

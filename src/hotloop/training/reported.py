@@ -105,7 +105,7 @@ def checked_flag(value: Any, name: str) -> bool:
 
 def _reward(value: Any) -> float:
     if not abs(reward := _one_number(value, "reward")) <= float(_FLOAT32.max):
-        raise NonFiniteError(f"The reward is {reward}, which is no finite float32. Mend it where it is made.")
+        raise NonFiniteError(f"The reward is {reward}, which is no finite float32. Correct the code that computes it.")
     return reward
 
 

@@ -1,9 +1,11 @@
 """What a trainer must have before it is built, pretrained or trained."""
 
+import math
+
 from hotloop.contract import Algorithm
 from hotloop.data import OfflineDataset
 from hotloop.envs import EnvLike
-from hotloop.errors import EnvError, SettingError
+from hotloop.errors import EnvError, SettingError, Warnings
 from hotloop.training.engine import Engine
 from hotloop.training.phase import Phase
 from hotloop.training.shards import SavedShard
@@ -33,10 +35,25 @@ def require_trainable(engine: Engine, is_closed: bool) -> None:
     if not engine.updater.abilities.learns_online:
         raise SettingError(
             f"Without rewards or critics, {_name(engine)} only imitates. Call pretrain() instead. "
-            "For practice, build a flow policy's trainer with critics=2, and give a trained one as start_from=."
+            "To learn online, build a flow policy's trainer with critics=2, and give a trained one as start_from=."
         )
     if is_closed:
         raise EnvError("This trainer is closed. Save it, and go on with Trainer.load.")
+
+
+def warn_if_nothing_is_learned(engine: Engine, offline: Phase, online: Phase, end: int, warnings: Warnings) -> None:
+    """Only for a call that reaches the run's end, since any other may be one of many short ones."""
+    count, has_learned = engine.ranks.count, engine.updater.updates > offline.done
+    is_the_whole_run = online.done < end >= (online.total or 0)
+    if has_learned or not is_the_whole_run or "no update" in warnings:
+        return
+    if not engine.will_learn(online.done // count, math.ceil(end / count)):
+        warnings.once(
+            "no update",
+            f"These {end:,} steps will make no update: with {engine.num_envs:,} environment(s), "
+            f"{_name(engine)} needs more before its first. Train for longer, or use fewer environments. "
+            "If more calls of train() follow, give their whole length as total_steps.",
+        )
 
 
 def _name(engine: Engine) -> str:

@@ -32,6 +32,11 @@ from hotloop.training.options import (
 from hotloop.training.phase import Phase
 from hotloop.training.shards import SavedShard
 
+ASK_FOR_EVAL_ENV = (
+    "The run was evaluated in an eval_env that loading does not rebuild. Pass it to Trainer.load again as eval_env=, "
+    "or pass eval_env=None to evaluate in the training task."
+)
+
 
 class SavedRun:
     """`state` is the trainer's part of the manifest, and `given` the options that the user has passed."""
@@ -145,6 +150,15 @@ class SavedRun:
             return self.task.action_space if saved is None else space_from_json(saved)
 
     @property
+    def origin(self) -> dict[str, str]:
+        """The entries of run.toml's [origin] that only the run's first trainer could know."""
+        return {name: str(x) for name, x in self.state["origin"].items() if name in ("dataset", "start_from")}
+
+    @property
+    def latest_row(self) -> dict[str, float]:
+        return {str(name): float(x) for name, x in self.state.get("latest_row", {}).items()}
+
+    @property
     def names_dataset(self) -> bool:
         return bool(named_dataset_of(self.archive))
 
@@ -161,13 +175,18 @@ class SavedRun:
     def changes_option(self, name: str) -> bool:
         return self.given.get(name) is not None and self.given[name] != self.state["options"][name]
 
-    def is_scored_otherwise(self) -> bool:
-        """Whether its best score so far says nothing of the scores to come."""
+    def is_scored_alike(self, best_by: int | None) -> bool:
+        """Whether its best score so far can be compared with the scores to come.
+
+        `best_by` is the fingerprint of the validation episodes, if they choose the best policy from now on.
+        """
+        if best_by is not None or self.state.get("best_by") is not None:
+            return self.state.get("best_by") == best_by
         before = self.state["options"]["eval_env"]
         has_other_env = "eval_env" in self.given and recorded_env(self.given["eval_env"]) != before
         now = recorded_eval_setup(*self._eval_setup().values())
         has_other_setup = not are_alike(now, {name: self.state["options"][name] for name in now})
-        return has_other_env or has_other_setup or self.changes_option("eval_episodes")
+        return not (has_other_env or has_other_setup or self.changes_option("eval_episodes"))
 
     def is_of_another_task(self, engine: Engine) -> bool:
         descriptions = self.state["env_description"], engine.env_description
@@ -181,12 +200,6 @@ def _if_present(device: str) -> str:
     except DeviceError:
         return "auto"
     return device
-
-
-ASK_FOR_EVAL_ENV = (
-    "The run was evaluated in an eval_env that loading does not rebuild. Pass it to Trainer.load again as eval_env=, "
-    "or pass eval_env=None to evaluate in the training task."
-)
 
 
 def with_saved_defaults(algorithm: Any, task: Task, saved: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

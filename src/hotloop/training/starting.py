@@ -55,7 +55,7 @@ class SavedWeights:
         misfits = [x for x in reshaping(changes, algorithm, spec) if x not in added_or_dropped]
         units = declared(algorithm, "units_of_weights")
         for change in misfits:
-            if not _is_left_out(algorithm, change.name) or isinstance(change.now, str):  # a word brings other defaults
+            if not _is_left_out(algorithm, change.name) or isinstance(change.now, str):  # text selects a preset
                 remedy = "Give the same" if isinstance(change.now, str) else f"Leave {change.name} out"
                 raise SettingError(
                     f"The weights of start_from have {change.name} = {change.before!r}, and do not fit {change.now!r}. "
@@ -104,7 +104,7 @@ def _is_left_out(algorithm: Any, name: str) -> bool:
 
 
 def _preset_of(algorithm: Any) -> Any:
-    """The preset that `algorithm` comes from, which is known by its words, such as a recipe's name."""
+    """The preset that `algorithm` comes from, which is known by its text settings, such as `recipe`."""
     for name in declared(algorithm, "presets"):
         preset = getattr(type(algorithm), name)()
         older = declared(preset, "settings_of_older_files")
@@ -120,8 +120,8 @@ def _copies_of_controller(agent: Agent) -> list[tuple[nn.Module, nn.Module]]:
     originals, pairs = list(agent.controller.modules()), []
 
     def search(module: nn.Module) -> None:
-        if original := next(([other] for other in originals if _are_equal(module, other)), None):
-            pairs.append((module, original[0]))
+        if (original := next((other for other in originals if _are_equal(module, other)), None)) is not None:
+            pairs.append((module, original))
         else:
             for child in module.children():
                 if child not in originals:

@@ -17,10 +17,17 @@ from hotloop.training.turns import Entrant, failure_of, leave, take_turns, train
 
 
 def train_together(trainers: Iterable[Trainer], steps: int | None = None) -> list[dict[str, float]]:
-    """Do what `trainer.train(steps)` does for each, side by side, with the same results. Returns each one's last row.
+    """Train several trainers side by side, each with the result that its own `train(steps)` would give.
 
-    On a card each has a stream of its own, and on a CPU a process, if it can. If some fail, the others still finish,
-    and `FailedRunsError` is raised then. docs/many-runs.md has the details.
+    On a GPU each has a CUDA stream of its own. On a CPU each has a forked process, if that can be exact, and otherwise
+    they take turns. If some fail, the others still finish, and `FailedRunsError` is raised then.
+
+    Args:
+        trainers: Trainers that share no environment, folder or weights. Their algorithms, tasks and devices may differ.
+        steps: How many more steps each takes. With None, each goes on to its `total_steps`.
+
+    Returns:
+        The last row of each one's log, in the order given.
     """
     trainers = _checked(trainers, steps)
     forked, children, unsaved = _to_be_forked(trainers), list[Connection](), list[Trainer]()

@@ -41,7 +41,12 @@ from hotloop.training.options import LOCAL_OPTIONS, PYTHON_OBJECT, OnLoading, op
 from hotloop.training.own_figures import joined_with_own, own_totals, split_own
 from hotloop.training.phase import Phase
 from hotloop.training.progress import ProgressBar, say
-from hotloop.training.requirements import require_parts, require_pretrainable, require_trainable
+from hotloop.training.requirements import (
+    require_parts,
+    require_pretrainable,
+    require_trainable,
+    warn_if_nothing_is_learned,
+)
 from hotloop.training.resuming import SavedRun
 from hotloop.training.starting import SavedWeights
 from hotloop.training.validation import Validation, require_held_out
@@ -49,9 +54,69 @@ from hotloop.training.validation import Validation, require_held_out
 
 @check.suggesting_names
 class Trainer:
-    """Trains `algorithm` on `env`: a Gymnasium id, a factory, or a single, vector or tensor environment.
+    """Trains one agent, on an environment, a dataset or both.
 
-    With a `dataset`, `pretrain` comes first, and `env` may be None. docs/training.md explains each argument.
+    Call `train`, after `pretrain` if there is a dataset to learn from first. In a `with` block, it closes its
+    environments at the end. Steps are counted over all environments and ranks. During pretraining, `log_every`,
+    `checkpoint_every` and `eval_every` count updates instead of steps.
+
+    Args:
+        env: A Gymnasium id, a function that makes an environment, or an environment that is built already: a single,
+            vector or tensor one. None trains on the dataset alone.
+        algorithm: The settings of a learning method, such as `hl.PPO()` or `hl.DQN(n_step=3)`.
+        env_kwargs: Keyword arguments with which an id or a function makes each environment.
+        wrappers: What to wrap each environment in, from the inside out. Each is a class, a function of the environment,
+            or text such as `"TimeLimit(max_episode_steps=100)"`.
+        num_envs: How many environments an id or a function makes, in each rank. None is 8 for PPO, and otherwise 1.
+        total_steps: The length of the run, which schedules such as a falling learning rate follow. With None, the
+            schedules end with the first call of `train`, and each later call stretches them.
+        dataset: Recorded steps to learn from. BC, DQN, FMQ and MPC can pretrain on them. DQN, FMQ, MPC and SAC mix
+            them into their batches during `train`.
+        pretrain_updates: The length of pretraining, in updates. None is open-ended, as for `total_steps`.
+        validation: Held-out episodes, on which each row of pretraining measures a `validation_loss`. BC and FMQ take
+            them.
+        start_from: A policy, or the folder of a policy, a checkpoint or a run, whose weights and normalisers this run
+            begins with. Everything else starts afresh.
+        device: Such as `"cpu"` or `"cuda:1"`. `"auto"` takes a CUDA GPU if there is one, and otherwise the CPU.
+        seed: Decides the first weights, the environments' seeds and every random draw. Torch's global generators are
+            left as they were.
+        run_dir: The folder for the run's settings, log, checkpoint and best policy. With one, the run saves itself if a
+            signal or an error ends it. None writes no files.
+        log_every: Steps between two rows of the log. None is a hundredth of the run, but at least 1,000 steps, or 100
+            updates of pretraining.
+        on_log: Is called with each row of the log, a flat dict of floats. Of several ranks, only the first calls it.
+        log_info: Keys of the environment's `info` whose means are logged, as `info/KEY` over all steps and as
+            `final_info/KEY` over episodes' last steps.
+        on_rollout: Is called with the trainer after each of PPO's rollouts and its updates. With any other algorithm,
+            it follows each step of all the environments. Every rank calls it.
+        checkpoint_every: Steps between two saves into `run_dir`. None makes no periodic saves. The end of a run saves
+            nothing by itself, so call `save` there.
+        eval_every: Steps between two evaluations, which log `eval_return` and keep the best policy. None makes none.
+        eval_episodes: How many episodes each of those evaluations plays.
+        eval_env: The environment to evaluate in, in any form that `env` takes. None is a second one like training's.
+        eval_env_kwargs: Arguments that differ for evaluation. None keeps training's, and `{}` drops them all.
+        eval_wrappers: The wrappers for evaluation, in the place of training's. None keeps training's.
+        tensorboard: Whether to write TensorBoard's files into `run_dir`. None does so if TensorBoard is installed.
+        capture: Whether to run acting and learning as CUDA graphs. A CPU has no graphs, but checks that the code would
+            fit one. False runs plain torch, without that check.
+        compile: Whether to compile acting and learning into fewer kernels, which makes the start slower.
+        precision: `"float32"`, `"tf32"` for quicker and coarser matrix products on a GPU, or `"bfloat16"` for the
+            built-in networks' layers. Weights stay in float32.
+        deterministic: Whether to use only those kernels on a GPU that repeat bit for bit, which can be slower.
+        progress: Whether to show a progress bar. Outside a terminal or a notebook, it prints a line every ten seconds
+            instead.
+        image_layout: `"channels_first"` or `"channels_last"` says how the environment lays out its images. `"auto"`
+            tells from their shape.
+
+    Attributes:
+        agent: What the algorithm has built: a torch module that holds the networks, optimisers and stored steps.
+        policy: The greedy `Policy` on the agent's own weights, so it changes as training goes on.
+        env: The training environments, as one `TensorEnv`. It is None for a run on a dataset alone.
+        device: The `torch.device` that the run uses.
+        algorithm: The run's settings.
+        on_log: The function that is called with each row, or None. It may be replaced at any time.
+        on_rollout: The function that is called after each rollout, or None. It may be replaced between two calls of
+            `train`.
     """
 
     _saved: SavedRun | None = None  # while `load` builds it
@@ -174,14 +239,17 @@ class Trainer:
 
     @property
     def pretrained(self) -> int:
+        """How many of the `updates` were made by `pretrain`."""
         return self._offline.done
 
     @property
     def total_steps(self) -> int | None:
+        """The length of the run. If none was given, it is the steps asked for so far, and None before the first."""
         return self._online.total
 
     @property
     def pretrain_updates(self) -> int | None:
+        """The length of pretraining. If none was given, it is the updates asked for so far, and None before any."""
         return self._offline.total
 
     @property
@@ -190,7 +258,11 @@ class Trainer:
         return dict(self._row)
 
     def best_policy(self) -> Policy:
-        """A copy of the policy with the highest return of `eval_every`, or else with the lowest `validation_loss`."""
+        """A copy of the best policy so far.
+
+        That is the one with the highest `eval_return`, or without `eval_every`, the one with the lowest
+        `validation_loss`. It raises `SettingError` if none has been scored.
+        """
         if (best := self._best.copy(self._folder)) is None:
             raise SettingError(
                 "No policy has been scored here yet. Train with eval_every, or pretrain with validation. "
@@ -199,26 +271,52 @@ class Trainer:
         return best
 
     def pretrain(self, updates: int | None = None) -> dict[str, float]:
-        """Run `updates` more updates on the dataset, or up to `pretrain_updates`. Returns the last row of the log."""
+        """Learn from the dataset alone. This must come before the first step in an environment.
+
+        Args:
+            updates: How many more updates to make. None goes on to `pretrain_updates`.
+
+        Returns:
+            The last row of the log.
+        """
         require_pretrainable(self.engine, self._offline, self._online, updates)
         return self._run(self._offline, updates)
 
     def train(self, steps: int | None = None) -> dict[str, float]:
-        """Run `steps` more environment steps, or up to `total_steps`. Returns the last row of the log.
+        """Step the environments, and learn from them.
 
-        Steps come in batches of `num_envs`, so a call may overshoot by a few; the next makes up for it.
+        Steps come in batches of `num_envs`, so a call may overshoot by a few. The next call makes up for that.
+
+        Args:
+            steps: How many more steps to take, summed over all environments. None goes on to `total_steps`.
+
+        Returns:
+            The last row of the log.
         """
         require_trainable(self.engine, self._closed)
         return self._run(self._online, steps)
 
     def stop(self) -> None:
-        """End the running or the next call where it can be saved. Safe in `on_log` and in a signal handler."""
+        """Make `train` or `pretrain` return after its current step, from where the run can be saved and continued.
+
+        It is safe in `on_log`, in `on_rollout` and in a signal handler. If neither method is running, it ends the next
+        call.
+        """
         self._loop.stop()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call the method `name` of every training environment, as a curriculum does. Gives the list of results.
+        """Call a method of every training environment, as a curriculum does.
 
-        A batched simulator is called once. On several ranks, each must call it, as `on_rollout` does.
+        The call passes through wrappers and into worker processes. Of several ranks, each must make it, as they do in
+        `on_rollout`.
+
+        Args:
+            name: The method, which may not be `reset`, `step` or `close`. An attribute that is no method is read.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
+
+        Returns:
+            Each environment's result. A batched simulator is called once, and so gives one.
         """
         if self.env is None or self._closed:
             raise EnvError("This trainer has no open environment to call. Build or load one that has.")
@@ -229,7 +327,14 @@ class Trainer:
         return self.engine.call(name, args, kwargs)
 
     def log(self, figures: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Put figures of your own into the next row of the log. One that is given several times shows its mean."""
+        """Put numbers of your own into the next row of the log.
+
+        A name that is given several times before that row shows its mean. A NaN or an infinity counts as not given.
+
+        Args:
+            figures: Numbers by name, for names that cannot be keywords, such as `{"curriculum/level": 3}`.
+            **named: Numbers as keywords, such as `wind=0.5`.
+        """
         add_totals(self.engine.updater.totals, own_totals({**(figures or {}), **named}))
 
     def evaluate(
@@ -245,8 +350,18 @@ class Trainer:
     ) -> Evaluation:
         """Play whole episodes in a second environment, which leaves training's state and random numbers alone.
 
-        If there is only the one that it trains in, that is used, and its running episodes count as truncated.
-        `env_kwargs` and `wrappers` change the environment's, as for `hl.evaluate`.
+        If the trainer was given an environment object and no `eval_env`, or cannot make a second, it plays in the one
+        that it trains in. The running episodes then count as truncated.
+
+        Args:
+            episodes: How many episodes to play.
+            seed: Episode `i` is reset with `seed + i`.
+            env: The environment to play in, as for `hl.evaluate`. None is the trainer's `eval_env`, or else one like
+                training's, with `eval_env_kwargs` and `eval_wrappers`.
+            policy: The policy to play. None is the trainer's own.
+            max_steps: An episode that lasts longer is cut there, with a warning.
+            env_kwargs: Arguments of the environment to change. None changes none, and `{}` drops them all.
+            wrappers: The wrappers to use in the place of the usual ones. None keeps those.
         """
         policy, own = policy or self.policy, None if self._closed else self.env
         options = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
@@ -255,7 +370,12 @@ class Trainer:
         return self._evaluator.play(policy, self.engine.task, own, env_kwargs, wrappers, **options)
 
     def save(self, path: PathLike) -> None:
-        """Write all that `load` needs into the folder `path`, atomically. On several ranks, all must call it."""
+        """Write a checkpoint: all that `Trainer.load` needs to continue the run. Of several ranks, each must call it.
+
+        Args:
+            path: The folder to write. An earlier save there is replaced in one step, so a crash leaves one of the two
+                whole.
+        """
         if self._is_in_on_log and self.ranks.count > 1:
             raise RankError(
                 "save needs every rank, and on_log runs only on the first. Use checkpoint_every, or call "
@@ -299,11 +419,20 @@ class Trainer:
         changes: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
-        """Continue a saved run. `options` are the constructor's, and default to the saved run's.
+        """Continue a saved run.
 
-        What was a Python object, such as a factory or an encoder, is passed again. `changes`, such as
-        `{"lr": 1e-4}`, replaces some of the algorithm's settings. The checkpoint holds the validation episodes
-        and the dataset, or names a large one. If that has moved, `dataset=` takes its new path.
+        A checkpoint holds no code, so whatever was a Python object must be given again. An error names it.
+
+        Args:
+            path: A checkpoint, or the folder of a run that has one.
+            env: The environment, as for the constructor. None makes it from the saved id, which is not possible for a
+                function, an object, a `.cfg` file or an id that names a module.
+            algorithm: The run's settings. They are needed if the algorithm is your own. None rebuilds the saved ones.
+            changes: Settings of the algorithm to replace, such as `{"lr": 1e-4}`. This is also the way to give back a
+                setting that was code, such as an `encoder` or a schedule.
+            **options: Any keyword of the constructor but `start_from`, such as `total_steps`, `device` or `run_dir`.
+                Each defaults to the saved run's, except `on_log` and `on_rollout`. `dataset` also takes the new path of
+                a large dataset that has moved.
         """
         saved = SavedRun(path, options)
         algorithm, env = saved.algorithm(algorithm, {} if changes is None else changes), saved.env(env)
@@ -320,7 +449,7 @@ class Trainer:
         return trainer
 
     def close(self) -> None:
-        """Close the environments, and let go of the graphs and the folder. The run can still be saved and evaluated."""
+        """Close the environments, free the graphs and unlock the folder. The run can still be saved and evaluated."""
         self._closed = True
         self.engine.close()
         self.policy.graphs.clear()
@@ -332,10 +461,6 @@ class Trainer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    @property
-    def _name(self) -> str:
-        return type(self.algorithm).__name__
 
     @property
     def _best_by(self) -> int | None:
@@ -358,7 +483,7 @@ class Trainer:
         with ExitStack() as at_the_end:
             bar = at_the_end.enter_context(loop.running(phase, end, folder is not None, self.progress))
             if phase.is_online:
-                self._warn_if_nothing_is_learned(end)
+                warn_if_nothing_is_learned(self.engine, self._offline, phase, end, self._warnings)
             if folder and self.ranks.index == 0:
                 at_the_end.callback(folder.flush)
                 folder.open(self._config(), self.pretrained + self.steps)
@@ -376,20 +501,6 @@ class Trainer:
         if reason <= ASKED and loop.signals.received and folder and self.ranks.count == 1:
             self._checkpoint(folder)  # for a signal in the very last moment
         return reason
-
-    def _warn_if_nothing_is_learned(self, end: int) -> None:
-        """A call that ends before the run does may be one of many short ones."""
-        count, has_learned = self.ranks.count, self.updates > self.pretrained
-        is_the_whole_run = self.steps < end >= (self.total_steps or 0)
-        if not has_learned and is_the_whole_run and "no update" not in self._warnings:
-            steps, own_end = self.steps // count, -(-end // count)
-            if not self.engine.will_learn(steps, own_end):
-                self._warnings.once(
-                    "no update",
-                    f"These {end:,} steps will make no update: with {self.engine.num_envs:,} environment(s), "
-                    f"{self._name} needs more before its first. Train for longer, or use fewer environments. "
-                    "If more calls of train() follow, give their whole length as total_steps.",
-                )
 
     def _on_pause(self, phase: Phase, bar: ProgressBar, since: int) -> None:
         """Saving comes last, so that a resumed run repeats no row."""
@@ -496,16 +607,13 @@ class Trainer:
 
     def _restore(self, saved: SavedRun) -> None:
         saved.restore_phases(self._offline, self._online)
-        kept = {name: str(x) for name, x in saved.state["origin"].items() if name in ("dataset", "start_from")}
-        self._origin = kept | self._origin
-        self._row = {str(name): float(x) for name, x in saved.state.get("latest_row", {}).items()}
+        self._origin, self._row = saved.origin | self._origin, saved.latest_row
         self._evaluator.asks_for_env, folder = saved.lacks_eval_env, self._folder
         if "validation" not in saved.given:
             self._validation = Validation.saved_in(saved.archive, self.engine)
         if not saved.is_of_another_task(self.engine):
             has_its_best = folder is None or folder.continue_from(saved.archive)
-            is_scored_alike = saved.state.get("best_by") == self._best_by
-            if has_its_best and is_scored_alike and (self._best_by is not None or not saved.is_scored_otherwise()):
+            if has_its_best and saved.is_scored_alike(self._best_by):
                 self._best.restore(saved.archive, folder)
             elif folder is not None:
                 folder.own.discard(BEST)  # so it is set aside

@@ -56,7 +56,7 @@ def take_turns(entrants: Sequence[Entrant], signals: Signals, shows_progress: bo
         queue = deque((place, each.turns, _enter(each, signals, at_the_end)) for place, each in enumerate(entrants))
         while queue:
             place, turns, lane = queue[0]
-            # A turn may read from the card, and would then hold up all the others.
+            # A turn may read from the GPU, and would then hold up all the others.
             if len(queue) > 1 and lane is not None and lane.is_busy():
                 queue.rotate(-1)
                 continue

@@ -111,7 +111,7 @@ def _in_runs(due: Iterable[Work]) -> Iterator[tuple[Work, int]]:
 
 @contextmanager
 def _naming_lack_of_memory(message: str) -> Iterator[None]:
-    """For what no check could foresee, such as a user's own layers, or a card that is smaller than the host."""
+    """For what no check could foresee, such as a user's own layers, or a GPU with less memory than the host."""
     try:
         yield
     except RuntimeError as error:
