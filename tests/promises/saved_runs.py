@@ -1,8 +1,9 @@
 """The runs whose files every later version must open."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -131,6 +132,8 @@ class SavedRun(NamedTuple):
     holds_code: bool = False  # so the environment and the algorithm are passed again
     num_envs: int = 2
     steps: int = 42
+    options: Mapping[str, Any] = {}  # more keywords for the trainer
+    is_validated: bool = False
 
 
 REPLAY = {"hidden": (4,), "batch_size": 16, "learning_starts": 20, "capacity": 30}
@@ -157,6 +160,29 @@ RUNS = {
     "sac-flash": SavedRun(PENDULUM, hl.SAC.flash(**REPLAY | {"hidden": (8,)})),
     "fmq-imitation": SavedRun(PENDULUM, hl.FMQ.imitation(**REPLAY, critics=2, chunk=4), has_dataset=True),
     "dqn-hindsight": SavedRun(Walk, hl.DQN(**DQN, hindsight=True), holds_code=True),
+    # It takes no steps. Its checkpoint holds the validation episodes, and the best policy's weights.
+    "bc": SavedRun(
+        None, hl.BC(hidden=(4,), batch_size=16), has_dataset=True, num_envs=None, steps=0, is_validated=True
+    ),
+    "ppo-rsl-rl": SavedRun(PENDULUM, hl.PPO.rsl_rl(hidden=(4,), critic_hidden=(4,), rollout_steps=8, epochs=2)),
+    # Its episodes are short, so that it is saved in the middle of a trial, after some verdicts.
+    "fmq-trials": SavedRun(
+        "Pendulum-v1",
+        hl.FMQ(**REPLAY, candidates=4, trials=True),
+        has_dataset=True,
+        steps=280,
+        options={"env_kwargs": {"max_episode_steps": 5}, "wrappers": ["ClipReward(min_reward=-9, max_reward=0)"]},
+    ),
+}
+
+LEARNER = hl.FMQ(**REPLAY, candidates=4, chunk=3, history=2)
+POLICY_OPTIONS = {"search": hl.flow.Softmax(4), "execute": 2, "deterministic": False, "seed": 5}
+
+_COMMAND = f"ppo {CARTPOLE} --steps 32 --num-envs 2 --rollout-steps 8 --minibatch-size 16 --hidden 4 --log-every 16"
+_COMMAND += " --episodes 2 --device cpu --no-tensorboard --no-progress"
+COMMANDS = {
+    "run": f"train {_COMMAND} --eval-every 16 --eval-episodes 1 --run-dir run",
+    "sweep": f"sweep {_COMMAND} --vary lr 0.1 0.01 --seeds 3 --jobs 1 --run-dir sweep",
 }
 
 
@@ -182,5 +208,23 @@ def weights_after_one_more_update(trainer):
     """Scrambled moments, a replay read wrongly or a lost generator would each change these."""
     updates = trainer.updates
     while trainer.updates == updates:
-        trainer.train(trainer.env.num_envs)
-    return {name: weight.detach().clone().contiguous() for name, weight in trainer.agent.named_parameters()}
+        trainer.train(trainer.env.num_envs) if trainer.env else trainer.pretrain(1)
+    return weights_of(trainer.agent)
+
+
+def weights_of(agent):
+    return {name: weight.detach().clone().contiguous() for name, weight in agent.named_parameters()}
+
+
+def drive(learner, steps):
+    """Go on with a made-up loop, whose episodes have seven steps. Gives the actions."""
+    actions = []
+    for step in range(learner.steps, learner.steps + steps):
+        obs, next_obs = np.sin([[1, 2, 3]] * np.array([[step], [step + 1]]), dtype=np.float32)
+        actions.append(learner.act(obs).item())
+        learner.add(obs, actions[-1:], -abs(actions[-1] - obs[0]), next_obs, False, step % 7 == 6)
+    return actions
+
+
+def three_actions(policy):
+    return [policy.act(observation(policy)).item() for _ in range(3)]
