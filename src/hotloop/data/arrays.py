@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop.data.checks import as_arrays, count_rows, flags
-from hotloop.data.doubts import successor_doubts
+from hotloop.data.plausibility import next_obs_warnings
 from hotloop.data.slots import Episode, Slots, slots_from_rows
 from hotloop.errors import DatasetError
 from hotloop.trees import Tree, tree_map
@@ -39,18 +39,18 @@ class Rows(NamedTuple):
         ends = self.terminated | self.truncated
         return slots_from_rows(self.obs, self.action, self.reward, self.terminated, ends, self.next_obs)
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         ends = self.terminated | self.truncated
-        return successor_doubts(self.obs, self.next_obs, ends & ~self.terminated, ends)
+        return next_obs_warnings(self.obs, self.next_obs, ends & ~self.terminated, ends)
 
 
-def checked_episodes(episodes: Iterable[Any], doubts: list[str]) -> Iterator[Episode]:
-    """Each dict or object as an `Episode`. What had to be assumed is added to `doubts`."""
+def checked_episodes(episodes: Iterable[Any], assumptions: list[str]) -> Iterator[Episode]:
+    """Each dict or object as an `Episode`. What had to be assumed is added to `assumptions`."""
     if isinstance(episodes, Mapping) or not (isinstance(episodes, Iterable) or hasattr(episodes, "__getitem__")):
         raise DatasetError(f"Expected a list of episodes, not a {type(episodes).__name__}. Give a dict for each.")
     for i, episode in enumerate(episodes):
-        if not doubts and _part(episode, _TERMINAL) is None and _part(episode, _AMBIGUOUS_ENDS) is not None:
-            doubts.append(
+        if not assumptions and _part(episode, _TERMINAL) is None and _part(episode, _AMBIGUOUS_ENDS) is not None:
+            assumptions.append(
                 f"A flag named one of {_AMBIGUOUS_ENDS} may mark a time-out too, so it was not read, and no step "
                 "terminates. Give the true ends as 'terminations'."
             )

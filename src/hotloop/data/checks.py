@@ -19,7 +19,7 @@ DAMAGED = "It is damaged or cut off: copy or download it again."
 
 @contextmanager
 def blaming(dataset: str) -> Iterator[None]:
-    """Begin each refusal with the dataset's name."""
+    """Put the dataset's name in front of each error's message."""
     try:
         yield
     except (DatasetError, SpaceError) as error:

@@ -15,7 +15,6 @@ from torch import Tensor
 from hotloop.contract import Offline
 from hotloop.data.arrays import Rows, checked_episodes
 from hotloop.data.checks import blaming, expanded
-from hotloop.data.doubts import unit_doubts
 from hotloop.data.editing import EpisodeFunction, chosen_episodes, mapped_observations, relabelled
 from hotloop.data.fit import (
     CHECK_OR_CLIP,
@@ -28,6 +27,7 @@ from hotloop.data.fit import (
 from hotloop.data.formats.minari_writer import write_minari
 from hotloop.data.joining import joined_contents
 from hotloop.data.origin import Origin, content_hash
+from hotloop.data.plausibility import scale_warnings
 from hotloop.data.replays import Replay, slots_from_replay
 from hotloop.data.request import Contents
 from hotloop.data.slots import Slots, slots_from_episodes
@@ -57,7 +57,23 @@ class TransitionTable(NamedTuple):
 
 
 class OfflineDataset:
-    """Get one from `load_dataset`, `record`, or a `from_` method. Spaces that are not given are inferred."""
+    """Recorded episodes, in the units that they were recorded in. `len()` counts their transitions.
+
+    Get one from `load_dataset`, from `record` or from a `from_` method, and not from this constructor. No method
+    changes a dataset: those that filter or relabel it return a new one.
+
+    Args:
+        contents: The arrays and spaces, as one of hotloop's readers gives them.
+        name: What errors and warnings call the dataset, such as its path.
+        assumptions: What the reader had to guess, as texts.
+
+    Attributes:
+        observation_space: The space of one observation. It is inferred from the arrays if nothing else gives it.
+        action_space: The space of one action, which is inferred in the same way.
+        infers_bounds: Whether `action_space` was inferred from the actions, so that its bounds are only their range.
+        assumptions: The text of each warning about something that had to be guessed, such as how episodes ended.
+        format: The name of the format that it was read from.
+    """
 
     origin: Origin | None = None  # how to read it again
     streaming = Streaming()
@@ -77,7 +93,7 @@ class OfflineDataset:
         self.slots = Slots(obs, action, reward, live, terminal)
         self.infers_bounds = action_space is None or contents.infers_bounds
         self.env_spec, self._finals = contents.env_spec, np.flatnonzero(~live)
-        self._said: set[str] = set()
+        self._warned_of: set[str] = set()
 
     @classmethod
     def from_episodes(
@@ -87,16 +103,22 @@ class OfflineDataset:
         observation_space: gym.Space | None = None,
         action_space: gym.Space | None = None,
     ) -> "OfflineDataset":
-        """Each episode is a dict, or an object such as Minari's, with T + 1 `observations` and T `actions`.
+        """Build a dataset from a list of episodes.
 
-        It may have T `rewards`, and `terminations`: T flags, or one for the last step. The names that
-        `transitions()` uses work too. An episode that does not terminate is truncated.
+        Args:
+            episodes: Dicts, or objects such as Minari's episodes, each with T + 1 `observations` and T `actions`. They
+                may have T `rewards`, and `terminations`: T flags, or one for the last step. The field names of
+                `transitions()` work too. An episode that does not terminate is truncated. If it also lacks its final
+                observation, its last step is lost.
+            observation_space: The space of one observation. None infers it from the arrays.
+            action_space: The space of one action. None infers it: integers become categories, and floats are bounded by
+                their own range.
         """
-        doubts: list[str] = []
+        assumptions: list[str] = []
         with blaming("The episodes"):
-            slots = slots_from_episodes(checked_episodes(episodes, doubts))
-        dataset = cls(Contents("episodes", slots, observation_space, action_space), "The episodes", doubts)
-        dataset._warn_once(doubts)
+            slots = slots_from_episodes(checked_episodes(episodes, assumptions))
+        dataset = cls(Contents("episodes", slots, observation_space, action_space), "The episodes", assumptions)
+        dataset._warn_once(assumptions)
         return dataset
 
     @classmethod
@@ -112,11 +134,27 @@ class OfflineDataset:
         observation_space: gym.Space | None = None,
         action_space: gym.Space | None = None,
     ) -> "OfflineDataset":
-        """A row for each step. An episode ends at either flag, and where `next_obs` is not the next row's `obs`."""
+        """Build a dataset from arrays or tensors that have a row for each step, in the order of time.
+
+        An episode ends where either flag is set, and where `next_obs` is not the next row's `obs`.
+
+        Args:
+            obs: `[steps, ...]`, or a dict or a tuple of such arrays.
+            action: `[steps, ...]` in the environment's units, or a dict or a tuple of such arrays.
+            reward: One number for each step. None makes a dataset without rewards, for imitation.
+            next_obs: What each action led to, in the form of `obs`. With None it is the next row's `obs`, and the last
+                row of a truncated episode serves only as its final observation.
+            terminated: A flag for each step, which is set where the task ended. None sets none.
+            truncated: A flag for each step, which is set where the episode was cut short. None sets none.
+            observation_space: The space of one observation. None infers it from the arrays.
+            action_space: The space of one action. None infers it: integers become categories, and floats are bounded by
+                their own range.
+        """
         with blaming("The transitions"):
             rows = Rows.checked(obs, action, reward, next_obs, terminated, truncated)
             slots = rows.slots()
-        dataset = cls(Contents("transitions", slots, observation_space, action_space), "The transitions", rows.doubts())
+        contents = Contents("transitions", slots, observation_space, action_space)
+        dataset = cls(contents, "The transitions", rows.warnings())
         dataset._warn_once(dataset.assumptions)
         return dataset
 
@@ -124,9 +162,14 @@ class OfflineDataset:
     def from_replay(
         cls, replay: Replay, *, observation_space: gym.Space | None = None, action_space: gym.Space | None = None
     ) -> "OfflineDataset":
-        """A copy of what a replay holds, oldest first.
+        """Copy what a replay buffer holds, with each environment's steps oldest first.
 
-        A `ChunkReplay` holds actions from -1 to 1. Give the environment's `action_space` to have its units back.
+        Args:
+            replay: A `TransitionReplay`, a `ChunkReplay`, or a `PrioritizedReplay` with the fields `obs`, `action` and
+                `next_obs`. That may also have `reward`, `terminated` (or `done`) and `truncated`.
+            observation_space: The space of one observation, as the replay holds it. None infers it from the arrays.
+            action_space: The space of one action. None infers it. A `ChunkReplay` holds actions from -1 to 1, and needs
+                the environment's space to turn them back into the environment's units.
         """
         with blaming("The replay"):
             slots = slots_from_replay(replay, action_space)
@@ -134,10 +177,12 @@ class OfflineDataset:
 
     @classmethod
     def join(cls, datasets: Iterable["OfflineDataset"], *, rewards: bool = True) -> "OfflineDataset":
-        """The datasets' episodes, one after another. Bounds that were only inferred are inferred again.
+        """Put the episodes of several datasets into one, in their order.
+
+        Action bounds that were only inferred give way to known ones, or else are inferred again from all the actions.
 
         Args:
-            datasets: With the same keys and shapes.
+            datasets: Datasets with the same keys and shapes, from any formats. Either all have rewards, or none has.
             rewards: False drops the rewards, so that datasets with and without them can be joined.
         """
         require_flag(rewards=rewards)
@@ -162,38 +207,51 @@ class OfflineDataset:
 
     @property
     def num_episodes(self) -> int:
+        """How many episodes it holds."""
         return len(self._finals)
 
     @property
     def has_rewards(self) -> bool:
+        """Whether it has rewards. Without them it serves only for imitation."""
         return self.slots.reward is not None
 
     @property
     def env_id(self) -> str | None:
+        """The Gymnasium id of the environment that it was recorded in, or None if that is not known."""
         return plain_id(self.env_spec)
 
     @property
     def episode_lengths(self) -> np.ndarray:
+        """The number of transitions in each episode, `[num_episodes]`."""
         return np.diff(self._finals, prepend=-1) - 1
 
     @property
     def episode_returns(self) -> np.ndarray | None:
-        """Every recorded reward counts, also that of a last step whose successor the file did not keep."""
+        """The undiscounted return of each episode, `[num_episodes]`, or None without rewards.
+
+        Every recorded reward counts, also that of a last step whose next observation the file did not keep.
+        """
         if self.slots.reward is None:
             return None
         return np.add.reduceat(self.slots.reward, self._finals - self.episode_lengths, dtype=np.float64)
 
     @property
     def is_streamed(self) -> bool:
-        """Whether its images are too large for the memory that it may use, so that a run reads them as it goes."""
+        """Whether its images exceed `load_dataset`'s `memory`, so that a run reads them from the disk as it goes."""
         return disk_bytes(self.slots.obs) > self.streaming.memory
 
     @cached_property
     def content_hash(self) -> str:
-        """Of its numbers, and of the files that hold its images, which are all read for this once."""
+        """The SHA-256 of its arrays and image files, by which a checkpoint knows it. The first use reads them all."""
         return content_hash(self.slots)
 
     def transitions(self) -> TransitionTable:
+        """Give every transition in order, in the units that it was recorded in. This reads all the images.
+
+        Returns:
+            A named tuple of CPU tensors, `[len(self), ...]`: `obs`, `action`, `reward` (None without rewards),
+                `next_obs`, `terminated` and `truncated`. No step is both terminated and truncated.
+        """
         obs, action, reward, live, terminal = in_memory(self.slots)
         now = np.flatnonzero(live)
         next_obs, truncated = tree_map(lambda x: x[now + 1], obs), ~live[now + 1] & ~terminal[now]
@@ -201,7 +259,12 @@ class OfflineDataset:
         return tree_map(torch.from_numpy, TransitionTable(obs, action, reward, next_obs, terminal, truncated))
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["OfflineDataset", "OfflineDataset"]:
-        """A random `fraction` of the episodes, and the rest. Each part has at least one, and keeps their order."""
+        """Divide the episodes at random into two datasets. Each gets at least one, and keeps their order.
+
+        Args:
+            fraction: The share of the episodes that goes into the first dataset, above 0 and below 1.
+            seed: Decides which episodes those are.
+        """
         require_count(0, seed=seed)
         require_number(0, 1, fraction=fraction)
         if fraction in (0, 1) or self.num_episodes < 2:
@@ -214,11 +277,11 @@ class OfflineDataset:
         return self.filter(chosen), self.filter(~chosen)
 
     def filter(self, keep: EpisodeFunction | Iterable[int]) -> "OfflineDataset":
-        """Some of the episodes, in their order.
+        """Give a dataset with some of the episodes, in their original order.
 
         Args:
-            keep: The episodes' indices, a flag for each, or a function from an episode to whether it stays. That
-                episode has the fields of `transitions()`, an `index` and a `len()`.
+            keep: The episodes' indices, a flag for each episode, or a function from an episode to whether it stays.
+                That episode has the fields of `transitions()`, an `index` and a `len()`.
         """
         with blaming(self.name):
             if not (chosen := chosen_episodes(self.slots, keep)).any():
@@ -230,11 +293,13 @@ class OfflineDataset:
     def relabel(
         self, *, reward: EpisodeFunction | None = None, terminated: EpisodeFunction | None = None
     ) -> "OfflineDataset":
-        """The same steps with new rewards, new terminations or both. Each function takes an episode, as in `filter`.
+        """Give a dataset with the same steps, and new rewards, new terminations or both.
 
         Args:
-            reward: Gives a number for each step. The dataset need not have had rewards.
-            terminated: Gives a flag for each step. Nothing is bootstrapped after a flagged step, also in mid-episode.
+            reward: A function from an episode, as in `filter`, to a number for each of its steps. The dataset need not
+                have had rewards. None keeps them as they are.
+            terminated: A function from an episode to a flag for each of its steps. Nothing is bootstrapped after a
+                flagged step, but the episode goes on. None keeps the flags as they are.
         """
         functions = given(reward=reward, terminated=terminated)
         if not functions or not all(map(callable, functions.values())):
@@ -245,12 +310,13 @@ class OfflineDataset:
     def map_observations(
         self, function: Callable[[Tree], Any] | Mapping[str, Any], *, observation_space: gym.Space | None = None
     ) -> "OfflineDataset":
-        """The same steps with other observations. Images that are on disk are mapped whenever they are read.
+        """Give a dataset with the same steps and other observations. Images on disk are mapped whenever they are read.
 
         Args:
-            function: From a batch of observations, as tensors in the file's units, to the new batch. It must treat
-                each row alone, and the same every time. A dict gives a function for some keys, and keeps the others.
-            observation_space: That of the result. It is inferred if it is not given.
+            function: Takes a batch of observations, as tensors in their recorded units, and returns the new batch. It
+                must treat each row alone, and give the same result every time. A dict gives a function for some keys,
+                and keeps the others.
+            observation_space: The space of the new observations. None infers it.
         """
         if not all(map(callable, tree_leaves(dict(function) if isinstance(function, Mapping) else function) or [None])):
             raise SettingError(f"map_observations takes a function, or a dict of them, not {function!r:.80}.")
@@ -259,7 +325,7 @@ class OfflineDataset:
         return self._derived(self._contents._replace(slots=slots, observation_space=observation_space), None)
 
     def with_clipped_actions(self) -> "OfflineDataset":
-        """A copy whose actions a run clips to the bounds of its environment or policy, and does not refuse."""
+        """Give a copy whose actions are clipped, and not refused, if they pass the bounds of a run or of a `join`."""
         dataset = self._derived(self._contents, self.origin and {"clipped": True, "of": self.origin})
         dataset.clips_actions = True
         return dataset
@@ -267,9 +333,21 @@ class OfflineDataset:
     def sample(
         self, n_or_indices: Any, *, chunk: int = 1, generator: torch.Generator | None = None, gamma: float = 0.99
     ) -> Chunks:
-        """Windows of `chunk` steps in training units, on the CPU: n drawn with replacement, or those at `indices`.
+        """Draw a batch of windows of consecutive steps, on the CPU. No window crosses the end of an episode.
 
-        Indices count transitions, as the rows of `transitions()` do, and so do the result's.
+        The batch is in training units: images are channel-first, bounded actions run from -1 to 1, and categories count
+        from 0.
+
+        Args:
+            n_or_indices: How many windows to draw, with replacement. Or the index of each window's first step, counted
+                as the rows of `transitions()` are.
+            chunk: The number of steps in a window.
+            generator: The source of the random draws. None uses torch's global generator.
+            gamma: The discount per step, by which a window's rewards are summed.
+
+        Returns:
+            A `Chunks` with `obs`, `action`, `reward`, `next_obs` and `discount`. Its `valid` marks the steps that lie
+                within the episode, and its `indices` count transitions.
         """
         require_count(1, chunk=chunk)
         require_number(0, 1, gamma=gamma)
@@ -305,7 +383,7 @@ class OfflineDataset:
         image_layout: ImageLayout = "auto",
         input_rules: InputRules = "own-encoder",
     ) -> Offline:
-        """The same, but images that are on disk stay there."""
+        """As `for_training`, but images that are on disk stay there."""
         obs, action = self.fitted(observation_space, action_space)[:2]
         reward, live, terminal = as_tensors(self.slots[2:])
 
@@ -333,19 +411,23 @@ class OfflineDataset:
             if self.clips_actions:
                 action = clipped(action, action_space)
             require_in_range(action, action_space, self.slots.live, remedy)
-        self._warn_once(unit_doubts(obs, observation_space))
+        self._warn_once(scale_warnings(obs, observation_space))
         return self.slots._replace(obs=obs, action=action)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the folder `path` as a Minari dataset, in HDF5 and with no lossy compression."""
+        """Write a Minari dataset in HDF5, with checksums and no lossy compression.
+
+        Args:
+            path: The folder to write. An earlier `save` there is replaced, and any other Minari dataset is refused.
+        """
         with blaming(str(path)):
             write_minari(expanded(path), self._contents)
 
-    def _warn_once(self, doubts: Iterable[str]) -> None:
-        for doubt in doubts:
-            if doubt not in self._said:
-                self._said.add(doubt)
-                warn(f"{self.name}: {doubt}")
+    def _warn_once(self, messages: Iterable[str]) -> None:
+        for message in messages:
+            if message not in self._warned_of:
+                self._warned_of.add(message)
+                warn(f"{self.name}: {message}")
 
     def _derived(self, contents: Contents, origin: Origin | None) -> "OfflineDataset":
         dataset = OfflineDataset(contents, self.name, self.assumptions)

@@ -60,24 +60,34 @@ def load_dataset(
     memory: int = Streaming().memory,
     refresh: int = Streaming().refresh,
 ) -> OfflineDataset:
-    """Read a file, a folder, a local Minari id, or a dict of arrays under one of the formats' keys.
+    """Read recorded episodes. The format is recognised by its content, and nothing is downloaded.
+
+    The formats are those of Minari, D4RL, OGBench, robomimic, LIBERO, d3rlpy, Stable-Baselines, imitation, LeRobot and
+    Diffusion Policy. Whatever has to be guessed gives a warning, which is kept in the dataset's `assumptions`.
 
     Args:
-        path: Where the dataset is.
-        env: Is checked against the data, and supplies what the file lacks: spaces, the time limit, and OGBench's
-            rewards.
-        obs_keys: Picks parts of a Dict observation. A list's vectors are joined in that order, unless `env` has a
-            Dict too. A dict renames them, as in `{"pixels": "img", "agent_pos": "state[:2]"}`.
-        subset: One of robomimic's masks. For LeRobot, a split, a task, or episodes' numbers such as `"0:10,12"`.
-        time_limit: With the next two, settles what a file leaves open about its episodes' ends. A warning says when
-            they would matter.
-        episode_ends: How to take an end that could be a termination or a time-out.
-        split_at_terminals: Whether D4RL's `terminals` end an episode.
-        shifted: Whether observations (LIBERO's) or rewards (d3rlpy's before 1.1) are a row off their actions.
-        clip_actions: Clips actions to their space, where they would be refused.
-        max_bytes: Replaces the limit on the unpacked size of what is read at once.
-        memory: The bytes of images that a run may hold of a LeRobot, zarr or robomimic dataset. More are streamed.
-        refresh: How many steps of a streamed dataset are read from the disk for each update.
+        path: A file, a folder, the id of a local Minari dataset, or a dict of arrays under one of the formats' keys.
+        env: An id, a factory or an environment that the data must fit. It supplies what the file lacks: the spaces, the
+            time limit of a Gymnasium id, and OGBench's rewards. With None, missing spaces are inferred.
+        obs_keys: The parts of a Dict observation to read. A list of vectors is joined into one, in that order, unless
+            `env` has a Dict too. A dict renames the parts, as in `{"pixels": "img", "agent_pos": "state[:2]"}`. None
+            reads the keys of `env`'s Dict, or else all.
+        subset: The episodes to read. For robomimic it names a mask, such as `"train"`. For LeRobot it is a split, a
+            task's text, or episode numbers such as `"0:10,12"`. None reads all.
+        time_limit: The number of steps at which episodes were cut, for a file that does not say. Where an end could be
+            of either kind, shorter episodes then count as terminated.
+        episode_ends: How to take an end that could be a termination or a time-out: `"terminated"`, `"truncated"`, or
+            `"auto"` for the format's own rule.
+        split_at_terminals: Whether D4RL's `terminals` end an episode, or only stop the bootstrapping. With None they
+            end it, unless they come in runs, as AntMaze's do.
+        shifted: Whether observations (LIBERO's) or rewards (d3rlpy's before 1.1) are one row off their actions, and
+            must be moved back. None tells from the file.
+        clip_actions: Whether to clip actions that lie outside their space. Otherwise they are an error.
+        max_bytes: The most bytes of arrays that may be unpacked. None allows 2,000 times the size on disk, or 64 MiB if
+            that is more. Half the free memory is the limit in either case.
+        memory: The most bytes of images that a run may hold, of a LeRobot, zarr or robomimic dataset. If there are
+            more, they are streamed from the disk through a buffer of this size.
+        refresh: How many new steps of a streamed dataset enter that buffer for each update.
     """
     if not isinstance(path, str | os.PathLike | Mapping):
         raise DatasetError(f"Expected a path or a dict of arrays, not a {type(path).__name__}. {_OTHERWISE}")
@@ -101,7 +111,7 @@ def load_dataset(
 
 
 def load_again(origin: Origin) -> OfflineDataset:
-    """The dataset that has this origin, as its files are now. What was assumed is not said again."""
+    """The dataset that has this origin, as its files are now. The warnings of its first loading are not repeated."""
     if "path" in origin:
         return _load(origin["path"], Target.from_json(origin["env"]), _Options(**origin["options"]).checked())
     if "joined" in origin:
@@ -212,7 +222,7 @@ def _read_folder(folder: Path, request: Request) -> Contents:
         names = sorted(file.name for file in folder.iterdir())
         if {"data", "videos"} <= set(names) or any(folder.glob("data/chunk-*")):
             raise DatasetError(f"This is a LeRobot dataset, but 'meta/info.json' is missing. {PARTIAL}.")
-        for inner in sorted(folder.glob("snapshots/*"))[:1]:
+        if inner := min(folder.glob("snapshots/*"), default=None):
             raise DatasetError(f"This is a folder of Hugging Face's cache. Give one of its snapshots, such as {inner}.")
         refuse_known_format([*names, *(file.relative_to(folder).as_posix() for file in folder.glob("meta*/*"))])
     raise DatasetError(

@@ -74,7 +74,10 @@ class Request:
         return early
 
     def terminated_without_flags(self, lengths: np.ndarray, has_rewards: bool, unclear: int = 0) -> np.ndarray:
-        """The same for demonstrations, which end when their maker stops. `unclear` counts them, if not all are such."""
+        """Which demonstrations terminated: none, unless an option says so, since they end when the demonstrator stops.
+
+        `unclear` is the number of episodes that the warning names, if that is not all of them.
+        """
         if self.episode_ends != "auto" or self.time_limit:
             return self.terminated_by_length(lengths)
         if has_rewards:

@@ -80,6 +80,11 @@ def slots_from_rows(
     return _tidied(slots)
 
 
+def episode_lengths(ends: np.ndarray) -> np.ndarray:
+    """How many rows each episode has, from a flag on every episode's last row."""
+    return np.diff(np.flatnonzero(ends), prepend=-1)
+
+
 def jumps(obs: Tree, next_obs: Tree) -> np.ndarray:
     """The rows whose successor is not the next row's observation."""
     require_same_outline("The next observations", next_obs, "the observations", obs)
@@ -146,7 +151,7 @@ def _pieces(episode: Episode) -> list[Slots]:
 
 
 def _tidied(slots: Slots) -> Slots:
-    """Leave out episodes of a single observation, and keep the unused actions inside the range of the used."""
+    """Drop episodes of a single observation. A final slot repeats the last action, so as not to widen their range."""
     if not slots.live.any():
         raise DatasetError(EMPTY)
     used = slots.live.copy()

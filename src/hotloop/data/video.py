@@ -55,7 +55,7 @@ class VideoColumn(Column):
     def __init__(self, clips: list[Clip], fps: float) -> None:
         self.clips, self.fps, self.starts = clips, fps, np.cumsum([0, *(clip.length for clip in clips)])
         self.shape, self.dtype = (int(self.starts[-1]), *clips[0].video.shape), np.dtype(np.uint8)
-        for video in (clip.video for clip in clips if clip.video.shape != self.shape[1:]):
+        if video := next((clip.video for clip in clips if clip.video.shape != self.shape[1:]), None):
             raise DatasetError(
                 f"'{video.file.name}' has frames of {video.shape[:2]}, and '{clips[0].video.file.name}' of "
                 f"{self.shape[1:3]}. Encode one camera's videos at one size."

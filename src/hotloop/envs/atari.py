@@ -28,16 +28,20 @@ MAX_GAMES = 4096
 
 
 class Atari(HostEnv):
-    """A batch of one Atari game, as 1 x 84 x 84 grey frames. An agent stacks them itself.
+    """A batch of copies of one Atari game, seen as uint8 grey frames of shape `[1, 84, 84]`. Agents stack the frames.
 
-    Learning sees rewards that are clipped to 1, and where the protocol says so, an episode for each life. The log and
-    evaluation give the true scores of whole games. The games use as many processes as torch has threads.
+    The learner gets rewards that are clipped to between -1 and 1, and where the protocol says so, an episode for each
+    life. The log and evaluation give the true scores of whole games. The games are spread over as many processes as
+    torch has threads. This needs the `atari` extra.
 
     Args:
-        game: Such as "Pong", "ms_pacman" or "ALE/Pong-v5".
-        num_envs: How many copies. Left out it is 1, or in a trainer, the algorithm's own number.
-        protocol: "cleanrl", "dopamine" or "atari-100k". Left out, it is "cleanrl" for an id that ends in -v4, and
-            otherwise "dopamine".
+        game: A name or an id, such as `"Pong"`, `"ms_pacman"` or `"ALE/Pong-v5"`.
+        num_envs: How many copies to play. If it is left out there is one, but a trainer uses its own number.
+        protocol: The published preprocessing to follow: `"cleanrl"`, `"dopamine"` or `"atari-100k"`. None takes the one
+            that the id names, as in `"atari-100k/Pong"`. Failing that, it is `"cleanrl"` for an id that ends in `-v4`,
+            and otherwise `"dopamine"`.
+        device: Where the results are put; the emulator always runs on the CPU. `"auto"` takes a GPU if there is one,
+            and otherwise the CPU.
     """
 
     def __init__(

@@ -60,7 +60,7 @@ class Game:
         self.is_evaluated, self.lives = False, 0
         self._score, self._length = 0.0, 0
         self._finished: tuple[float, int] | None = None
-        self._seen, self._steps_without_news = set[int](), 0
+        self._seen, self._stalled_steps = set[int](), 0
 
     def start(self, seed: int | None) -> np.ndarray:
         """Begin a game, and give its first frame."""
@@ -79,7 +79,7 @@ class Game:
 
     def reset(self, row: Any, seed: int, is_evaluated: bool) -> None:
         self.is_evaluated, self._random = is_evaluated, np.random.default_rng([seed, 1])
-        self._seen, self._steps_without_news = set(), 0
+        self._seen, self._stalled_steps = set(), 0
         row["obs"] = self.start(seed)
 
     def step(self, row: Any) -> None:
@@ -89,7 +89,7 @@ class Game:
         row["next_obs"] = frame = self.frame()
         row["reward"], row["lives"], (row["terminated"], row["truncated"]) = reward, self.ale.lives(), ending
         if self.is_evaluated:
-            self._watch_for_news(frame, has_progressed=bool(reward) or any(ending))
+            self._count_stalled_steps(frame, has_progressed=bool(reward) or any(ending))
         if any(ending):
             frame = self.start(None) if self.ale.game_over() else self.next_life()
         row["obs"], row["game_over"] = frame, self._finished is not None
@@ -111,16 +111,16 @@ class Game:
 
     def _unstalled(self, action: int) -> int:
         """A greedy policy can wait for ever, as for a ball that it has to launch itself."""
-        is_stalled = self._steps_without_news >= STALLED_AFTER
+        is_stalled = self._stalled_steps >= STALLED_AFTER
         if is_stalled or self._random.random() < self.evaluation_epsilon:
             return int(self._random.integers(len(self.actions)))
         return action
 
-    def _watch_for_news(self, frame: np.ndarray, has_progressed: bool) -> None:
+    def _count_stalled_steps(self, frame: np.ndarray, has_progressed: bool) -> None:
         if has_progressed:
             self._seen.clear()
         fingerprint = zlib.crc32(frame.data)
-        self._steps_without_news = self._steps_without_news + 1 if fingerprint in self._seen else 0
+        self._stalled_steps = self._stalled_steps + 1 if fingerprint in self._seen else 0
         self._seen.add(fingerprint)
 
 

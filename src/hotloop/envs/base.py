@@ -20,55 +20,110 @@ from hotloop.trees import Tree, tree_items, tree_map
 
 
 class Outcome(NamedTuple):
-    """One step of every environment, as [num_envs, ...]. The next step may overwrite these tensors."""
+    """The result of one step of a `TensorEnv`. The next step may overwrite these tensors.
 
-    obs: Tree  # what to act on next: after an episode's end, the first observation of the next
-    next_obs: Tree  # the true successor: at an episode's end, its final observation
-    reward: Tensor  # float32
-    terminated: Tensor  # bool
-    truncated: Tensor  # bool
-    valid: Tensor  # bool: False on a filler row, which only resets its environment, and has reward 0
-    success: Tensor | None = None  # bool: whether the task is achieved at this step
-    legal: Tensor | None = None  # bool [num_envs, actions], for `obs`
-    next_legal: Tensor | None = None  # for `next_obs`
+    Args:
+        obs: What to act on next, `[num_envs, ...]`. Where an episode has ended, it is the first observation of the next
+            one.
+        next_obs: What the action led to. It equals `obs`, except where an episode has ended: there it is the final
+            observation.
+        reward: The reward of this step, float32 `[num_envs]`.
+        terminated: bool `[num_envs]`: the task has ended, so no more reward can follow.
+        truncated: bool `[num_envs]`: the episode was cut short, as by a time limit.
+        valid: bool `[num_envs]`: False on a row that is no real transition, as when its environment spent the step on a
+            reset. Such a row has the reward 0, and nothing is learned from it.
+        success: bool `[num_envs]`: the task is achieved at this step. None if the environment has no such notion.
+        legal: bool `[num_envs, actions]`: which actions are allowed at `obs`. None allows them all.
+        next_legal: Which actions are allowed at `next_obs`, in the form of `legal`.
+    """
+
+    obs: Tree
+    next_obs: Tree
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    valid: Tensor
+    success: Tensor | None = None
+    legal: Tensor | None = None
+    next_legal: Tensor | None = None
 
 
 class TensorEnv(ABC):
-    """A batch of environments that reset themselves, and that speak in tensors on `device`.
+    """A batch of environments that reset themselves, and that take and give tensors in their own units.
 
-    A simulator on the device defines `reset` and `step`. One on the host can also split the step into
-    `send` and `collect`, so that its caller is free in between.
+    A subclass sets the first four attributes, and defines `reset` and `step`. A simulator that works in other processes
+    or threads can also split the step into `send` and `collect`, so that an off-policy agent learns while it waits.
+
+    Attributes:
+        num_envs: How many environments there are, which is the length of every tensor.
+        observation_space: The observation space of one environment.
+        action_space: The action space of one environment.
+        device: Where all the tensors are.
+        reports_success: Set it if the outcomes have a `success`, so that the log and evaluation give success rates.
+        reuses_outcome: True promises that every step returns the same tensors, filled anew, which saves copying them.
+        capturable: True promises that `step` can be captured in a CUDA graph and compiled. It must then change its
+            state in place, keep its shapes fixed, never bring a tensor's value into Python, and use a generator of its
+            own.
+        overlaps: True says that `send` starts the step in other processes or threads, and returns at once.
+        info: The latest step's figures for the trainer's `log_info`: a dict of tensors, each `[num_envs]` or a scalar.
     """
 
     num_envs: int
-    observation_space: gym.Space  # of one environment
+    observation_space: gym.Space
     action_space: gym.Space
     device: torch.device
     reports_success: bool = False
-    reuses_outcome: bool = False  # True promises the same tensors from every step, which saves copying them
-    capturable: bool = False  # True promises that `step` keeps to the rules of a CUDA graph, and can be compiled
-    overlaps: bool = False  # True where `send` starts the simulators in other processes or threads, and returns
-    info: Mapping[str, Any] = MappingProxyType({})  # for `log_info`: the latest step's tensors, [num_envs] or scalar
+    reuses_outcome: bool = False
+    capturable: bool = False
+    overlaps: bool = False
+    info: Mapping[str, Any] = MappingProxyType({})
     agents_per_copy: int = 1  # above 1, that many consecutive rows are the agents of one simulator
     is_evaluated: bool = False  # set from before the `reset` of an evaluation until its end
     _lacks_finals = False
 
     @abstractmethod
     def reset(self, seed: int) -> tuple[Tree, Tensor | None]:
-        """Start every episode, environment i from `seed + i`. Returns observations and legal actions."""
+        """Start a new episode in every environment.
+
+        Args:
+            seed: Environment i starts from `seed + i`.
+
+        Returns:
+            The first observations, `[num_envs, ...]`, and the legal actions as a bool `[num_envs, actions]`, or None if
+                every action is always allowed.
+        """
 
     @abstractmethod
-    def step(self, action: Tree) -> Outcome: ...
+    def step(self, action: Tree) -> Outcome:
+        """Take one step in every environment, and start a new episode wherever one ends.
+
+        Args:
+            action: `[num_envs, ...]` in the units of `action_space`, nested as that is. The caller may overwrite it
+                afterwards.
+        """
 
     def send(self, action: Tree) -> None:
+        """Begin a step, which `collect` finishes. By default it only keeps the action for `collect`.
+
+        Args:
+            action: `[num_envs, ...]` in the units of `action_space`, as for `step`.
+        """
         self._sent = action
 
     def collect(self) -> Outcome:
+        """Wait for the step that `send` began, and return its outcome. By default it calls `step`."""
         return self.step(self._sent)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method of every simulator, between two steps. A batched simulator is called once, and so gives one
-        result. An attribute that is no method is read instead.
+        """Call a method of every simulator, or read an attribute, between two steps.
+
+        Args:
+            name: The method or attribute. The outermost wrapper that has it is used.
+            *args: The method's positional arguments.
+            **kwargs: The method's keyword arguments.
+
+        Returns:
+            One result for each simulator. A batched simulator is called once, and so gives a list of one.
         """
         return [call_outermost(self.call_targets(), name, args, kwargs)]
 
@@ -77,11 +132,22 @@ class TensorEnv(ABC):
         return [self]
 
     def state_dict(self) -> dict[str, Any] | None:
-        """All that the running episodes depend on, as tensors, arrays and JSON values; or None if unknown."""
+        """Give all that the running episodes depend on, so that a checkpoint can resume in the middle of them.
+
+        Returns:
+            A dict of tensors, arrays and JSON values. None, the default, makes a resumed run start new episodes.
+        """
         return None
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """Continue from `state_dict()`, whose tensors arrive on the CPU, after a `reset`. Says whether it worked."""
+        """Continue the episodes that `state_dict` described. It is called after a `reset`.
+
+        Args:
+            state: What `state_dict` returned, with its tensors on the CPU.
+
+        Returns:
+            Whether it worked. If not, the run starts new episodes.
+        """
         return False
 
     def close(self) -> None:  # noqa: B027

@@ -29,6 +29,8 @@ BAD_ACTION = (
 
 
 class Border:
+    """Replaces and counts the bad values that pass between one batch of environments and an agent."""
+
     def __init__(self, observation_space: gym.Space, num_envs: int, device: torch.device) -> None:
         self.num_envs, self._spaces = num_envs, space_tree(observation_space)
         self._parts = tree_map(lambda leaf: _Part(leaf, device), self._spaces)
@@ -85,7 +87,7 @@ class Border:
         return outcome if is_clean else self._screen(outcome)
 
     def screen_in_place(self, outcome: Outcome) -> None:
-        """The same for a host simulator's step that is not clean."""
+        """As `screen`, in the buffers of a host simulator whose step is not clean."""
         screened = self._screen(outcome)
         tree_map(lambda _, x, new: x.copy_(new), self._parts, outcome.obs, screened.obs)
         tree_map(lambda _, x, new: x.copy_(new), self._parts, outcome.next_obs, screened.next_obs)
@@ -155,7 +157,7 @@ class Border:
         if is_a_bug or (can_judge and max(shares) > TOLERATED_SHARE):
             how_often = "It was in a running episode" if is_a_bug else f"This keeps happening, in {dropped:,} steps"
             raise error(
-                f"{causes} {how_often}. Nothing was learned from it. Mend the environment, or replace such values "
+                f"{causes} {how_often}. Nothing was learned from it. Correct the environment, or replace such values "
                 "in a wrapper, and go on."
             )
         if not self._has_warned:

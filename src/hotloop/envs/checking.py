@@ -31,10 +31,20 @@ _REPEATED_STEPS = 20
 
 
 def check_env(env: EnvLike, episodes: int = 3, *, seed: int = 0, max_steps: int = 2000) -> list[str]:
-    """Play `episodes` episodes of at most `max_steps` random actions. `env` is anything that a trainer takes.
+    """Play a few episodes of random legal actions, and report everything that is wrong with an environment.
 
-    Raises one `EnvError` that lists everything, if there is any fault. Otherwise it warns of what is only
-    doubtful, and returns that list, which is empty for a sound environment.
+    If there is any fault, this raises one `EnvError` that lists them all. Otherwise it warns of what is only
+    suspicious, such as observations outside their bounds or a seed that does not repeat.
+
+    Args:
+        env: Anything that a trainer takes, such as an id, a factory or an environment. An object is reset and stepped,
+            and stays open.
+        episodes: How many episodes to play. The start of the first is then played again, to see whether it repeats.
+        seed: Episode i is reset with `seed + i`, which also seeds its actions.
+        max_steps: The most steps that are played of each episode.
+
+    Returns:
+        The text of each suspicion. The list is empty for a sound environment.
     """
     require_count(1, episodes=episodes, max_steps=max_steps)
     require_count(0, seed=seed)
@@ -44,22 +54,22 @@ def check_env(env: EnvLike, episodes: int = 3, *, seed: int = 0, max_steps: int 
         with borrowed(_leniently(env, findings)) as batch:
             _check_spaces(batch, findings)
             _play(batch, episodes, int(seed), max_steps, findings)
-    doubts = [*findings.doubts.values(), *{str(x.message): 0 for x in caught if x.category is HotloopWarning}]
-    listed = "".join(f"\n- {doubt}" for doubt in doubts)
+    suspicions = [*findings.suspicions.values(), *{str(x.message): 0 for x in caught if x.category is HotloopWarning}]
+    listed = "".join(f"\n- {text}" for text in suspicions)
     if findings.faults:
         faults = "".join(f"\n- {fault}" for fault in dict.fromkeys(findings.faults.values()))
-        raise EnvError(f"The environment has faults:{faults}" + f"\nAlso doubtful:{listed}" * bool(doubts))
-    if doubts:
+        raise EnvError(f"The environment has faults:{faults}" + f"\nAlso doubtful:{listed}" * bool(suspicions))
+    if suspicions:
         warn(f"The environment can be trained on, but this is doubtful:{listed}")
-    return doubts
+    return suspicions
 
 
 class _Findings:
-    """The first finding on each subject."""
+    """The first finding on each subject. A fault is an error, and a suspicion only a warning."""
 
     def __init__(self) -> None:
         self.faults: dict[str, str] = {}
-        self.doubts: dict[str, str] = {}
+        self.suspicions: dict[str, str] = {}
 
     @contextmanager
     def noting(self, subject: str) -> Iterator[None]:
@@ -128,7 +138,7 @@ class _Lenient(gym.Wrapper):
     def _put_each_part(self, arrays: Tree, obs: Any, name: str) -> None:
         if isinstance(arrays, dict) and isinstance(obs, Mapping):
             for key in obs.keys() - arrays.keys():
-                self.findings.doubts[f"{name}{key}"] = (
+                self.findings.suspicions[f"{name}{key}"] = (
                     f"The {name} has {key!r}, which its space lacks, so it is unseen."
                 )
             for key in arrays:
@@ -144,65 +154,69 @@ def _check_spaces(env: TensorEnv, findings: _Findings) -> None:
     with findings.noting("actions"):
         for path, leaf in tree_items(space_tree(ActionCodec(env.action_space, env.device).space), "action_space"):
             if isinstance(leaf, Box) and not leaf.is_bounded():
-                findings.doubts[path] = f"{path} is unbounded, which SAC and MPC refuse. Give it its true bounds."
+                findings.suspicions[path] = f"{path} is unbounded, which SAC and MPC refuse. Give it its true bounds."
     if isinstance(env.observation_space, Dict) and "action_mask" in env.observation_space.spaces:
-        findings.doubts["mask"] = (
+        findings.suspicions["mask"] = (
             "The observation's 'action_mask' is only an input. To rule actions out, put it into info['action_mask']."
         )
 
 
 def _play(env: TensorEnv, episodes: int, seed: int, max_steps: int, findings: _Findings) -> None:
     spaces, device = space_tree(env.observation_space), torch.device(env.device)
-    border, watch = Border(env.observation_space, env.num_envs, device), _Watch(spaces, findings)
+    border, ranges = Border(env.observation_space, env.num_envs, device), _ObservationRanges(spaces, findings)
 
-    def episode(seed: int, steps: int) -> tuple[list[Tensor], bool | None]:
-        """Gives the first environment's first observations and rewards, and whether it terminated, if it ended."""
+    def episode(seed: int, steps: int) -> tuple[list[Tensor], bool | None, int]:
+        """Of the first environment: its early observations and rewards, whether it terminated, and its length.
+
+        The second is None if the episode has not ended.
+        """
         choose, start = random_actions(env, seed), env.reset(seed)
         with findings.noting("start"):
             check_start(env, start, values=False)
         (obs, legal), history = start, list[Tensor]()
-        watch.see(obs)
-        for watch.step in range(1, steps + 1):
+        ranges.add(obs)
+        for step in range(1, steps + 1):
             outcome = border.conformed(env.step(choose(legal)))
             legal = outcome.legal
-            watch.see(outcome.next_obs)
-            watch.see(outcome.obs)
+            ranges.add(outcome.next_obs)
+            ranges.add(outcome.obs)
             if not outcome.reward.isfinite().all():
-                findings.faults.setdefault("rewards", f"The reward was NaN or infinite at step {watch.step}. Mend it.")
-            if watch.step <= _REPEATED_STEPS:
+                findings.faults.setdefault("rewards", f"The reward was NaN or infinite at step {step}. Correct it.")
+            if step <= _REPEATED_STEPS:
                 history += [x[0].double().nan_to_num() for x in tree_leaves((outcome.next_obs, outcome.reward))]
             if outcome.terminated[0] or outcome.truncated[0]:
-                return history, bool(outcome.terminated[0])
-        return history, None
+                return history, bool(outcome.terminated[0]), step
+        return history, None, steps
 
-    played = [(*episode(seed + i, max_steps), watch.step) for i in range(episodes)]
-    again, _ = episode(seed, min(max_steps, _REPEATED_STEPS))
+    played = [episode(seed + i, max_steps) for i in range(episodes)]
+    again = episode(seed, min(max_steps, _REPEATED_STEPS))[0]
     first, endings, lengths = played[0][0], {x[1] for x in played}, {x[2] for x in played}
-    watch.conclude()
+    ranges.report()
     if len(again) != len(first) or not all(map(torch.equal, again, first)):
-        findings.doubts["seed"] = (
+        findings.suspicions["seed"] = (
             "The same seed and actions gave another episode, so runs will not repeat. Call super().reset(seed=seed), "
             "draw from self.np_random, and reset all state."
         )
     if endings == {None}:
-        findings.doubts["end"] = f"No episode ended within {max_steps:,} steps. If none ever does, add a TimeLimit."
+        findings.suspicions["end"] = f"No episode ended within {max_steps:,} steps. If none ever does, add a TimeLimit."
     if endings == {True} and len(lengths) == 1 and min(lengths) > _REPEATED_STEPS and episodes > 2:
-        findings.doubts["limit"] = (
+        findings.suspicions["limit"] = (
             f"Every episode terminated at step {min(lengths)}. If that is a time limit, return it as truncated."
         )
 
 
-class _Watch:
-    """The values of each part of the observation."""
+class _ObservationRanges:
+    """The least and the largest values of each part of the observation, over all the steps that were played."""
 
     def __init__(self, spaces: Tree, findings: _Findings) -> None:
-        self.spaces, self.findings, self.step = spaces, findings, 0
+        self.spaces, self.findings = spaces, findings
         self.parts = {f"observation {path!r}" if path else "observation": leaf for path, leaf in tree_items(spaces)}
         self.least: dict[str, np.ndarray] = {}
         self.largest: dict[str, np.ndarray] = {}
 
-    def see(self, obs: Tree) -> None:
-        for (name, leaf), x in zip(self.parts.items(), tree_leaves(tree_map(_second, self.spaces, obs)), strict=True):
+    def add(self, obs: Tree) -> None:
+        in_order = tree_leaves(tree_map(lambda _, x: x, self.spaces, obs))
+        for (name, leaf), x in zip(self.parts.items(), in_order, strict=True):
             if fault := fault_in(x, leaf, name):
                 self.findings.faults.setdefault(f"values of {name}", str(fault))
                 continue
@@ -210,21 +224,17 @@ class _Watch:
             self.least[name] = np.minimum(values.min(0), self.least.get(name, np.inf))
             self.largest[name] = np.maximum(values.max(0), self.largest.get(name, -np.inf))
 
-    def conclude(self) -> None:
-        doubts = self.findings.doubts
+    def report(self) -> None:
+        suspicions = self.findings.suspicions
         for name, least in self.least.items():
             leaf, largest = self.parts[name], self.largest[name]
             if not isinstance(leaf, Box) or f"form of {name}" in self.findings.faults:
                 continue
             slack = 1e-5 * np.maximum(1, np.maximum(abs(least), abs(largest)))  # for float32's rounding
             if (least < leaf.low - slack).any() or (largest > leaf.high + slack).any():
-                doubts[name] = f"The {name} ran from {least.min():g} to {largest.max():g}, outside {leaf!s:.100}."
+                suspicions[name] = f"The {name} ran from {least.min():g} to {largest.max():g}, outside {leaf!s:.100}."
             elif white_of(leaf) and leaf.low.size >= SMALLEST_PIXELS**2 and 0 < largest.max() <= 1:
-                doubts[name] = f"The {name} declares values up to {white_of(leaf)}, but none was above 1."
+                suspicions[name] = f"The {name} declares values up to {white_of(leaf)}, but none was above 1."
         is_whole = not self.findings.faults
         if is_whole and all(np.array_equal(self.least[name], self.largest[name]) for name in self.least):
-            doubts["still"] = "The observation never changed, so an agent cannot tell one state from another."
-
-
-def _second(first: object, second: Tensor) -> Tensor:
-    return second
+            suspicions["still"] = "The observation never changed, so an agent cannot tell one state from another."

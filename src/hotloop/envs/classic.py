@@ -1,6 +1,7 @@
 """Gymnasium's classic control tasks, with the same spaces, equations and time limits, in float32 on the device.
 
 Each operation is a kernel launch, so constants are folded and `addcmul(a, b, c, value=k)`, a + k b c, is common.
+A spin is an angular velocity.
 """
 
 import math
@@ -22,7 +23,15 @@ def _wrapped(angle: Tensor) -> Tensor:
 
 
 class CartPole(DeviceTask):
-    """`CartPole-v1`. The state is the cart's position and speed, and the pole's angle and spin."""
+    """Gymnasium's `CartPole-v1` as a batch on the device: push a cart left or right to keep its pole upright.
+
+    The observation is the cart's position and velocity, and the pole's angle and angular velocity. Each step earns 1,
+    and an episode is truncated after 500.
+
+    Args:
+        num_envs: How many copies are stepped at once.
+        device: Where the task runs. `"auto"` takes a GPU if there is one, and otherwise the CPU.
+    """
 
     TRACK, LEAN = 2.4, math.radians(12)  # the episode ends beyond either
     observation_space, action_space = _symmetric(2 * TRACK, np.inf, 2 * LEAN, np.inf), Discrete(2)
@@ -46,7 +55,15 @@ class CartPole(DeviceTask):
 
 
 class Pendulum(DeviceTask):
-    """`Pendulum-v1`. The state is the angle from upright, and the spin."""
+    """Gymnasium's `Pendulum-v1` as a batch on the device: swing a pendulum up with a torque from -2 to 2.
+
+    The observation is the cosine and the sine of the angle from upright, and the angular velocity. An episode never
+    terminates, and is truncated after 200 steps.
+
+    Args:
+        num_envs: How many copies are stepped at once.
+        device: Where the task runs. `"auto"` takes a GPU if there is one, and otherwise the CPU.
+    """
 
     observation_space, action_space = _symmetric(1, 1, 8), _symmetric(2)
     start_noise, time_limit = 2, 200
@@ -68,7 +85,15 @@ class Pendulum(DeviceTask):
 
 
 class Acrobot(DeviceTask):
-    """`Acrobot-v1`. The state is the angles of the shoulder and the elbow, and then their spins."""
+    """Gymnasium's `Acrobot-v1` as a batch on the device: swing a chain of two links up by a torque at its elbow.
+
+    The observation is the cosine and the sine of each joint's angle, and then the two angular velocities. Each step
+    before the goal earns -1, and an episode is truncated after 500.
+
+    Args:
+        num_envs: How many copies are stepped at once.
+        device: Where the task runs. `"auto"` takes a GPU if there is one, and otherwise the CPU.
+    """
 
     TOP_SPINS = 4 * math.pi, 9 * math.pi
     observation_space, action_space = _symmetric(1, 1, 1, 1, *TOP_SPINS), Discrete(3)
@@ -110,7 +135,14 @@ class Acrobot(DeviceTask):
 
 
 class MountainCar(DeviceTask):
-    """`MountainCar-v0`. The state is the car's position and speed."""
+    """Gymnasium's `MountainCar-v0` as a batch on the device: rock a weak car to and fro until it climbs the hill.
+
+    The observation is the car's position and velocity. Each step earns -1, and an episode is truncated after 200.
+
+    Args:
+        num_envs: How many copies are stepped at once.
+        device: Where the task runs. `"auto"` takes a GPU if there is one, and otherwise the CPU.
+    """
 
     LEFT, RIGHT, GOAL, TOP_SPEED = -1.2, 0.6, 0.5, 0.07
     observation_space = Box(np.array([LEFT, -TOP_SPEED], np.float32), np.array([RIGHT, TOP_SPEED], np.float32))

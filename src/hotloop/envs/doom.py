@@ -42,14 +42,23 @@ def is_doom(name: str) -> bool:
 
 
 class Doom(HostEnv):
-    """A bundled scenario by its Gymnasium id, or a `.cfg` file. Observations are 3 x 72 x 128 uint8 frames.
+    """A batch of ViZDoom games, each in a process of its own, seen as uint8 frames of shape `[3, 72, 128]`.
 
-    Actions are as in ViZDoom's Gymnasium wrapper: 0 is idle, and the rest count the buttons backwards. An id's own
-    settings for that wrapper apply, such as `frame_skip` and `max_buttons_pressed`.
-    With two or more `button_groups` they are as in Sample Factory: one choice for each group of that many
-    consecutive buttons, where 0 is idle and k is the group's k-th button.
+    The actions are those of ViZDoom's Gymnasium wrapper, and an id's settings for that wrapper apply, such as
+    `max_buttons_pressed`. With one button at a time, action 0 is idle, 1 is the scenario's last button, 2 the one
+    before it, and so on. The engine shows nothing once an episode has ended, so the final observation is the last real
+    frame. This needs the `doom` extra.
 
-    The engine shows nothing once an episode has ended, so the final observation is the last real frame.
+    Args:
+        scenario: A Gymnasium id such as `"VizdoomBasic-v1"`, or the path of a `.cfg` file.
+        num_envs: How many games to play.
+        frame_skip: How many of the game's tics each action lasts. If it is left out, an id's own value is used where it
+            has one.
+        button_groups: Two or more sizes that divide the buttons into consecutive groups, as in Sample Factory. An
+            action is then a tuple with one choice for each group, where 0 is idle and k is the group's k-th button.
+            None, or a single group, keeps ViZDoom's actions.
+        device: Where the results are put; the engines always run on the CPU. `"auto"` takes a GPU if there is one, and
+            otherwise the CPU.
     """
 
     overlaps = True

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -150,6 +150,11 @@ class HostEnv(TensorEnv):
         if mask is None or len(row := flat_mask(mask)) != width:
             raise EnvError(f"The action_mask must hold {width} flags on every step, but is {mask!r:.200}.")
         return row
+
+
+def require_distinct(envs: Sequence[Any]) -> None:
+    if len({id(env.unwrapped) for env in envs}) < len(envs):
+        raise EnvError("The factory returned the same environment twice. Make a new one on each call.")
 
 
 def _finite_copy(action: Tensor) -> np.ndarray:

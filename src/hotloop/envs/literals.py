@@ -59,7 +59,7 @@ def typed_arguments(words: Iterable[str], flag: str) -> dict[str, Any]:
     for word in words:
         name, equals, text = word.partition("=")
         if not equals or not (name := name.strip().replace("-", "_")).isidentifier():
-            raise SettingError(f"{flag} takes NAME=VALUE, as in g=3.7, with no spaces round the =, not {word!r:.80}.")
+            raise SettingError(f"{flag} takes NAME=VALUE, as in g=3.7, with no spaces around the =, not {word!r:.80}.")
         if name in arguments:
             raise SettingError(f"{flag} gives {name} twice. Leave one out.")
         arguments[name] = typed_value(name, text)
@@ -74,12 +74,12 @@ def typed_value(name: str, text: str) -> Any:
         raise too_long(name)
     if text.lstrip().startswith(("(", "[", "{", "'", '"')):
         raise SettingError(
-            f"Cannot read {name}={text:.80}. {_LITERALS} A shell drops quotes, so put others round the whole."
+            f"Cannot read {name}={text:.80}. {_LITERALS} A shell drops quotes, so put others around the whole."
         )
     if re.search(r"[,;\s]\w+=", text):
         raise SettingError(
             f"{name}={text:.80} seems to be several arguments. Give each as a word of its own, as in a=1 b=2. "
-            "If it is one text, put quotes round it."
+            "If it is one text, put quotes around it."
         )
     return to_record(text)
 

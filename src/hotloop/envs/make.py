@@ -68,7 +68,17 @@ def is_device_task(recipe: object) -> bool:
 
 
 def make_env(env: EnvLike, num_envs: int | None = None, device: DeviceLike = "auto") -> TensorEnv:
-    """Adapt an id, a Doom `.cfg`, a factory, a task's class, a single, vector or tensor environment, or a simulator."""
+    """Turn anything that a trainer takes as its environment into a `TensorEnv`. Close the result when you are done.
+
+    Args:
+        env: An id, a `"module:name"`, a Doom `.cfg` file, a function or a class that makes one environment, or a
+            `DeviceTask` class. It may also be an object: a single, vector or tensor environment, a PettingZoo
+            `ParallelEnv`, or a simulator that hotloop has an adapter for.
+        num_envs: How many copies to build. None builds one, or takes as many as an object holds. Any other number must
+            match the object's.
+        device: Where the tensors are to be. A simulator that has a device must be on this one already. `"auto"` takes a
+            GPU if there is one, and otherwise the CPU.
+    """
     require_count(1, **given(num_envs=num_envs))
     device = resolve_device(device)
     batch = _build(env, num_envs or 1, device) if can_rebuild(env) else _adapt(env, device)

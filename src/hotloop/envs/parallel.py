@@ -15,7 +15,7 @@ from gymnasium.spaces import Dict
 
 from hotloop.envs.base import call_outermost
 from hotloop.envs.endings import as_success
-from hotloop.envs.host import HostEnv
+from hotloop.envs.host import HostEnv, require_distinct
 from hotloop.envs.origin import is_a
 from hotloop.envs.results import is_start, one_for_each, put
 from hotloop.errors import EnvError, SpaceError
@@ -35,8 +35,7 @@ class ParallelEnvs(HostEnv):
                 "This PettingZoo environment has its agents take turns, and only parallel ones can be trained on. "
                 "Make it with its module's parallel_env(), or wrap it in pettingzoo.utils.aec_to_parallel."
             )
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise EnvError("The factory returned the same environment twice. Make a new one on each call.")
+        require_distinct(envs)
         self.envs, self.names = list(envs), list(getattr(envs[0], "possible_agents", None) or ())
         if not self.names:
             raise EnvError("The environment has no possible_agents. List there every agent that it may have.")

@@ -79,7 +79,9 @@ class _Batch:
     def _start(self, keys: Any) -> Tree:
         jax = self.jax
         pairs = jax.vmap(jax.random.split)(keys)
-        return self._firm((jax.vmap(self.env.reset)(pairs[:, 0]), jax.numpy.zeros(len(keys), "int32"), pairs[:, 1]))
+        return self._strongly_typed(
+            (jax.vmap(self.env.reset)(pairs[:, 0]), jax.numpy.zeros(len(keys), "int32"), pairs[:, 1])
+        )
 
     def _step(self, carry: Tree, action: Any) -> tuple[Tree, Tree]:
         jax, (state, age, keys) = self.jax, carry
@@ -91,7 +93,7 @@ class _Batch:
         state, (rewards, dones) = jax.lax.scan(once, state, length=self.repeats)
         age += self.repeats
         terminated, truncated = dones.any(0), age >= self.time_limit
-        ended, running = terminated | truncated, self._firm((state, age, keys))
+        ended, running = terminated | truncated, self._strongly_typed((state, age, keys))
         carry = jax.lax.cond(
             ended.any(), lambda: jax.vmap(self._either)(ended, self._start(keys), running), lambda: running
         )
@@ -105,7 +107,7 @@ class _Batch:
 
         return self.jax.tree.map(choose, fresh, running, is_leaf=lambda part: part is fresh[0].data)
 
-    def _firm(self, tree: Tree) -> Tree:
+    def _strongly_typed(self, tree: Tree) -> Tree:
         """Without JAX's weak types, a change in which would compile the step again."""
         return self.jax.tree.map(lambda x: self.jax.numpy.asarray(x, self.jax.numpy.result_type(x)), tree)
 

@@ -26,7 +26,7 @@ class Sb3Adapter(VectorAdapter):
         vector = _AsGymnasium(env)
         super().__init__(vector, device)
         self._name, core = type(env).__name__, vector.core
-        self.overlaps = self._suspicious = is_a(core, "stable_baselines3", "SubprocVecEnv")
+        self.overlaps = self._may_lose_finals = is_a(core, "stable_baselines3", "SubprocVecEnv")
         if is_a(core, "stable_baselines3", "DummyVecEnv"):
             keep_final_observations(core)
         if is_a(core, "supersuit", "SB3VecEnvWrapper") and not isinstance(core.venv, _InSuperSuit):

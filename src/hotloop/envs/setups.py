@@ -1,4 +1,4 @@
-"""An environment's setup: the arguments that it is made with, and the wrappers that go round it."""
+"""An environment's setup: the arguments that it is made with, and the wrappers that go around it."""
 
 import copy
 import json

@@ -28,7 +28,7 @@ class Hold:
         _holds.add(self)
 
     def leave(self) -> None:
-        """From now on, a loop of the user's own counts as lending too."""
+        """Watch `reset` and `step` from now on, so that the user's own calls to them are noticed too."""
         self.stop_watching()
         layers = self._in_users_reach
         self._tripwires = [_Tripwire(x, name) for x in layers for name in ("reset", "step") if hasattr(x, name)]

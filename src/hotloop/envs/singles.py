@@ -11,7 +11,7 @@ from gymnasium.wrappers import PassiveEnvChecker
 
 from hotloop.envs.base import call_outermost
 from hotloop.envs.endings import NO_REPORT, as_success, report_in
-from hotloop.envs.host import EVERY_ROW, HostEnv
+from hotloop.envs.host import EVERY_ROW, HostEnv, require_distinct
 from hotloop.envs.origin import layers
 from hotloop.envs.results import as_info, name_old_step, one_for_each, put, reset_of
 from hotloop.envs.wrappers import KNOWN_WRAPPERS, generator_state, set_generator_state
@@ -25,8 +25,7 @@ class SingleEnvs(HostEnv):
     """Resets each environment within the step that ends its episode, so there are no filler rows."""
 
     def __init__(self, envs: Sequence[gym.Env], device: torch.device) -> None:
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise EnvError("The factory returned the same environment twice. Make a new one on each call.")
+        require_distinct(envs)
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(envs[0], name, None), gym.Space):
                 raise EnvError(f"The environment has no {name}. Set it in its constructor, from gymnasium.spaces.")

@@ -16,15 +16,29 @@ from hotloop.trees import Tree, tree_copy, tree_leaves, tree_map
 
 
 class DeviceTask(TensorEnv):
-    """Does the time limit, the resets, the seeding and the saving for three functions of a batched state.
+    """The base of an environment that is written in torch operations, and steps all its copies at once on the device.
 
-    The state is a tensor, or a dict or tuple of tensors, with one row for each environment. The functions
-    keep to the rules of a captured step, and draw any further noise from `self.generator`.
+    A subclass sets `observation_space` and `action_space`, and defines `start`, `advance` and perhaps `observe`. This
+    class does the time limit, the resets, the seeding and the saving.
+
+    The state is a tensor, or a dict or a tuple of tensors, with one row for each environment. The three methods are
+    captured in a CUDA graph, so they must keep their shapes fixed, and must not bring a tensor's value into Python, as
+    `.item()` or an `if` on a tensor does.
+
+    Args:
+        num_envs: How many copies are stepped at once.
+        device: Where the task runs. `"auto"` takes a GPU if there is one, and otherwise the CPU.
+
+    Attributes:
+        start_noise: How many random numbers `start` needs for one environment.
+        time_limit: The number of steps after which an episode is truncated. None sets no limit.
+        generator: The source of any further noise, as in `torch.rand(..., generator=self.generator)`. It is seeded by
+            `reset` and saved in checkpoints.
     """
 
     capturable = True
-    start_noise: int = 1  # how many random numbers `start` needs for one environment
-    time_limit: int | None = None  # the step at which an episode is truncated
+    start_noise: int = 1
+    time_limit: int | None = None
 
     def __init__(self, num_envs: int = 1, *, device: DeviceLike = "auto") -> None:
         require_count(1, num_envs=num_envs, **given(time_limit=self.time_limit))
@@ -38,14 +52,32 @@ class DeviceTask(TensorEnv):
 
     @abstractmethod
     def start(self, noise: Tensor) -> Tree:
-        """Start states, from [num_envs, start_noise] numbers that are uniform between 0 and 1."""
+        """Give a start state for every environment. This runs on every step, and the rows that have ended are used.
+
+        Args:
+            noise: float32 `[num_envs, start_noise]`, uniform between 0 and 1.
+        """
 
     @abstractmethod
     def advance(self, state: Tree, action: Tree) -> tuple[Tree, Tensor, Tensor]:
-        """The next state, the float32 reward, and whether the episode has terminated."""
+        """Take one step in every environment.
+
+        Args:
+            state: A copy of the current state, in the form that `start` gives. It may be changed in place.
+            action: `[num_envs, ...]` in the units of `action_space`, nested as that is.
+
+        Returns:
+            The next state, in the shapes and dtypes of `state`; the float32 reward, `[num_envs]`; and a bool
+                `[num_envs]` that says which episodes have terminated.
+        """
 
     def observe(self, state: Tree) -> Tree:
-        """What the agent sees. By default, the whole state."""
+        """Give what the agent sees, as `[num_envs, ...]` in the form of `observation_space`. By default it is the
+        state.
+
+        Args:
+            state: The state of every environment, in the form that `start` gives.
+        """
         return state
 
     @torch.inference_mode(False)

@@ -90,7 +90,7 @@ class Variant(Blueprint):
     def single(self, **more: Any) -> Any:
         """One Gymnasium or PettingZoo environment, in its wrappers. `more` are further arguments."""
         source = self.source
-        with self._blaming():
+        with self._naming_failures():
             make = functools.partial(gym.make, source) if isinstance(source, str) else source
             env = make(**self.setup.fresh_kwargs() | more)
         with ExitStack() as on_failure:
@@ -107,7 +107,7 @@ class Variant(Blueprint):
             return make_env(self.env, count, device)
         if self.is_batched:
             return self._batch(count, device)
-        with self._blaming():
+        with self._naming_failures():
             self._check_single()
         return make_env(self.single, count, device)
 
@@ -115,15 +115,15 @@ class Variant(Blueprint):
         if self.setup.wrappers:
             raise SettingError(
                 f"{self.name} runs as one batch, so it cannot be given {Setup({}, self.setup.wrappers)}. "
-                "Wrappers go round single Gymnasium or PettingZoo environments: name one of those, or leave them out."
+                "Wrappers go around single Gymnasium or PettingZoo environments: name one of those, or leave them out."
             )
         if not self.setup.kwargs:
-            with self._blaming():
+            with self._naming_failures():
                 return make_env(self.source, count, device)
         if (make := self._batch_maker()) is None:
             raise SettingError(f"{self.name} takes no arguments here, so leave out {self.setup.arguments_text()}.")
         self._check_arguments(functools.partial(make, count), reserved=("device",))
-        with self._blaming():
+        with self._naming_failures():
             return make(count, device=device, **self.setup.fresh_kwargs())
 
     def _batch_maker(self) -> Callable[..., TensorEnv] | None:
@@ -182,7 +182,7 @@ class Variant(Blueprint):
         return wrapped
 
     @contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _naming_failures(self) -> Iterator[None]:
         try:
             yield
         except (HotloopError, HotloopWarning):

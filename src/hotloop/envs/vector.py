@@ -52,7 +52,7 @@ class VectorAdapter(HostEnv):
         self._awaiting_reset = np.zeros(env.num_envs, dtype=bool)
         # In this process we can prevent the loss of a final observation; in another, only notice it.
         members, same_step = env.unwrapped, self.mode is AutoresetMode.SAME_STEP
-        self._suspicious = same_step and isinstance(members, AsyncVectorEnv)
+        self._may_lose_finals = same_step and isinstance(members, AsyncVectorEnv)
         if same_step and isinstance(members, SyncVectorEnv):
             keep_final_observations(members)
         self._mask_method: Callable[[], Sequence[Any]] | None = None
@@ -162,7 +162,10 @@ class VectorAdapter(HostEnv):
         self.endings.has_lives |= read_column(info, "lives", self.endings.lives, rows)
 
     def _read_reports(self, infos: Sequence[Mapping[str, Any]], ended: np.ndarray) -> None:
-        """The innermost recorder's come last. One round everything else knows no more than the rewards tell."""
+        """Read `info["episode"]`. Later infos win, so those of the innermost recording wrapper must come last.
+
+        An outermost `RecordEpisodeStatistics` is ignored, since it has only summed the rewards that arrive here too.
+        """
         self.endings.reports[:, ended] = math.nan
         for info in () if isinstance(self.env, RecordEpisodeStatistics) else infos:
             for key, target in zip("rl", self.endings.reports, strict=True):
@@ -187,14 +190,14 @@ class VectorAdapter(HostEnv):
             for i in np.flatnonzero(ended).tolist():
                 is_listed = isinstance(finals, np.ndarray | list)
                 put(host.next_obs, i, finals[i] if is_listed else tree_map(lambda x: x[i], finals))  # noqa: B023
-                if self._suspicious:
+                if self._may_lose_finals:
                     self._check_final_observation(i)
         self._put_masks(host.legal, ended, info)
 
     def _check_final_observation(self, i: int) -> None:
         pairs = zip(tree_leaves(self.host.next_obs), tree_leaves(self.host.obs), strict=True)
         arrays = [(final[i], first[i]) for final, first in pairs if final.ndim > 1]
-        self._suspicious = False
+        self._may_lose_finals = False
         if arrays and all(np.array_equal(*pair) for pair in arrays):
             warn(
                 "An episode's final observation equals the next one's first. If the environment reuses its "

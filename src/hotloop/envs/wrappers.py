@@ -1,4 +1,4 @@
-"""The wrappers round a simulator, as far as this process can reach them, and the state that they keep."""
+"""The wrappers around a simulator, as far as this process can reach them, and the state that they keep."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""The one border between an environment's units and training units."""
+"""Conversions between an environment's own units and the training units in which agents work."""
 
 from hotloop.spaces.actions import ActionCodec, extract_action, rescale
 from hotloop.spaces.batches import PolicyBatch, policy_batch

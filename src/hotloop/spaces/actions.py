@@ -18,10 +18,21 @@ ROUNDING = 1e-6  # of the range: how far past a bound a value may lie
 
 
 def rescale(x: Any, low: Any, high: Any, new_low: Any = -1.0, new_high: Any = 1.0) -> Tensor:
-    """Map each coordinate from [low, high] to [new_low, new_high].
+    """Map each coordinate linearly from the range `low` to `high` onto the range `new_low` to `new_high`.
 
-    A coordinate with low == high goes to the middle. Values out of range are refused, so this reads `x`
-    on the host; inside a graph, use `ActionCodec`.
+    A coordinate with `low == high` goes to the middle of the new range. A value out of range raises `SpaceError`. That
+    check waits for the device, so inside a CUDA graph use `ActionCodec` instead.
+
+    Args:
+        x: A tensor, an array or a list of values, of any shape.
+        low: The finite lower bound of `x`: a number, or an array that broadcasts against `x`, as the other bounds may
+            be.
+        high: The finite upper bound of `x`.
+        new_low: What `low` is mapped to.
+        new_high: What `high` is mapped to.
+
+    Returns:
+        A tensor on the device of `x`. It has the dtype of a floating-point `x`, and is otherwise float32.
     """
     x = torch.as_tensor(x)
     dtype = x.dtype if x.is_floating_point() else torch.float32
@@ -43,10 +54,16 @@ def rescale(x: Any, low: Any, high: Any, new_low: Any = -1.0, new_high: Any = 1.
 
 
 def extract_action(output: Any, space: gym.Space) -> Tree:
-    """An environment's actions from a batch of model outputs.
+    """Turn a batch of a model's outputs into actions in the environment's units.
 
-    A Discrete space takes a row of scores, or a one-hot row, and gives the best. A Box takes values in
-    [-1, 1], and clips them. MultiDiscrete and MultiBinary take their values, counted from 0.
+    Args:
+        output: For `Discrete(n)`, scores or one-hot rows of shape `[batch, n]`, of which the largest is chosen. For a
+            Box, `[batch, size]` values from -1 to 1, which are clipped. For MultiDiscrete and MultiBinary,
+            `[batch, size]` values that count from 0. For a Dict or a Tuple, these are nested as the space is.
+        space: The action space of one environment. A Box must have finite bounds.
+
+    Returns:
+        Tensors of shape `[batch, *space.shape]` in the space's dtype, nested as the space is.
     """
 
     def extract(leaf: Leaf, values: Any) -> Tensor:
@@ -66,9 +83,17 @@ def extract_action(output: Any, space: gym.Space) -> Tree:
 
 
 class ActionCodec:
-    """In training units every action is flat, categories count from 0, and a Box runs from -1 to 1.
+    """Converts batches of actions between an environment's units and training units, without waiting for the device.
 
-    A coordinate without two bounds is passed through unscaled, and is unbounded in `space` too.
+    In training units every action is flat, categories count from 0, and a Box runs from -1 to 1. A coordinate that
+    lacks a lower or an upper bound is not scaled.
+
+    Args:
+        space: The action space of one environment. A Box must hold floats.
+        device: Where the batches will be.
+
+    Attributes:
+        space: The action space in training units. A coordinate that is not scaled is unbounded here.
     """
 
     def __init__(self, space: gym.Space, device: torch.device) -> None:
@@ -81,11 +106,20 @@ class ActionCodec:
         self.space = tree_space(tree_map(_training_space, leaves))
 
     def encode(self, action: Tree) -> Tree:
-        """Convert a batch to training units. A Box's values are clamped; nothing is checked."""
+        """Convert a batch to training units. A Box's values are clamped to their bounds, and nothing is checked.
+
+        Args:
+            action: Tensors of shape `[batch, ...]` in the environment's units, nested as the space is.
+        """
         return tree_map(lambda x, encode: encode(x), action, self._encoders)
 
     def decode(self, action: Tree) -> Tree:
-        """Convert a batch, with no host read. Every result lies inside the environment's space."""
+        """Convert a batch to the environment's units, shapes and dtypes. A Box's values are clamped to their bounds.
+
+        Args:
+            action: Tensors in training units, nested as the space is: `[batch]` for Discrete, and otherwise
+                `[batch, size]`.
+        """
         return tree_map(lambda x, decode: decode(x), action, self._decoders)
 
 

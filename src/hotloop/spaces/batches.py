@@ -15,18 +15,36 @@ from hotloop.trees import Tree, tree_items, tree_map
 
 
 class PolicyBatch(NamedTuple):
-    """Tensors with one row per transition. What was not logged is None."""
+    """What `policy_batch` returns: tensors with one row for each transition.
+
+    Args:
+        obs: The observations as they were logged, with the candidates' features appended if that was asked for.
+        action: `[batch, size]`. A Box's actions run from -1 to 1, a Discrete space's are one-hot, and a MultiDiscrete
+            space's count from 0.
+        reward: The rewards as they were logged, `[batch]`.
+        next_obs: The observations that the actions led to, in the form of `obs`.
+        next_action: The actions taken at `next_obs`, in the form of `action`, with zeros on terminal rows. None if they
+            were not logged.
+        not_terminal: float32 `[batch]`: 0 where the episode terminated, and otherwise 1.
+        probability: The probability that the behaviour policy gave its action, `[batch]`. None without `log_prob`.
+        legal: bool `[batch, actions]`: which actions were allowed at `obs`. None unless the actions are Discrete or
+            MultiDiscrete.
+        next_legal: Which actions were allowed at `next_obs`, in the form of `legal`.
+        candidates: The features of the items on offer at `obs`, `[batch, items, features]`. None if they were not
+            logged.
+        next_candidates: The features of the items on offer at `next_obs`, or None.
+    """
 
     obs: Tree
     action: Tree
     reward: Tensor
     next_obs: Tree
-    next_action: Tree  # all zeros on terminal rows
-    not_terminal: Tensor  # float32
-    probability: Tensor | None  # that the behaviour policy gave its action
-    legal: Tensor | None  # bool, for Discrete and MultiDiscrete actions
+    next_action: Tree
+    not_terminal: Tensor
+    probability: Tensor | None
+    legal: Tensor | None
     next_legal: Tensor | None
-    candidates: Tensor | None  # [rows, items, features]
+    candidates: Tensor | None
     next_candidates: Tensor | None
 
 
@@ -46,11 +64,29 @@ def policy_batch(
     next_candidates: Any = None,
     join_candidates: bool = False,
 ) -> PolicyBatch:
-    """Box actions become flat rows in [-1, 1] and Discrete ones one-hot: `extract_action` is the inverse.
+    """Convert logged transitions from an environment's units into a batch for a training loop of your own.
 
-    A terminal row's `next_action` may hold anything, and becomes zeros. A missing mask makes all actions legal.
-    `join_candidates` also appends the candidates' features, flattened, to the observations. Actions are
-    checked, so this reads them on the host.
+    Box actions become flat rows from -1 to 1, and Discrete ones become one-hot. `extract_action` is the inverse. An
+    action outside its space raises `SpaceError`, and that check waits for the device. Each value may be a tensor, an
+    array or a list.
+
+    Args:
+        obs: `[batch, ...]`, or a dict or a tuple of such values. They are not scaled.
+        action: `[batch, *action_space.shape]` in the environment's units, nested as the space is.
+        reward: One number for each transition, `[batch]`. The whole batch is put on its device.
+        next_obs: The observations that the actions led to, in the form of `obs`.
+        terminated: `[batch]` flags, which are set where the task ended, but not at a time limit.
+        action_space: The action space of one environment. A Box must have finite bounds.
+        next_action: The actions taken at `next_obs`, as SARSA needs them. A terminal row may hold anything, and becomes
+            zeros.
+        log_prob: The log-probability of each action under the policy that was logged, `[batch]`.
+        legal: `[batch, actions]` flags of the actions that were allowed at `obs`. A MultiDiscrete space's lie side by
+            side. None allows every action.
+        next_legal: The actions that were allowed at `next_obs`, in the form of `legal`.
+        candidates: The features of the items on offer at `obs`, as in a recommender, `[batch, items, features]`.
+        next_candidates: The features of the items on offer at `next_obs`.
+        join_candidates: Whether to flatten the observations and append the candidates' features to them. This needs
+            both `candidates` and `next_candidates`.
     """
     reward = _as_tensor(reward, "reward")
     if reward.dim() != 1:

@@ -15,7 +15,25 @@ from hotloop.trees import Tree, tree_items, tree_map
 
 
 class ObservationCodec:
-    """Categories count from 0, images are channel-first, uint8 pixels stay uint8, and all else is float32."""
+    """Converts batches of observations to training units, without waiting for the device.
+
+    In training units categories count from 0 and are int64, and images are channel-first. uint8 pixels stay uint8, for
+    the networks to divide by 255. Pixels of other dtypes are scaled to run from 0 to 1, and all other values become
+    float32 as they are.
+
+    Args:
+        space: The observation space of one environment.
+        device: Where the batches will be.
+        image_layout: Where the environment's images have their channels: `"channels_first"`, `"channels_last"`, or
+            `"auto"` to tell from the shape.
+        input_rules: Which network the result is for. With `"own-encoder"`, every Box of three or more axes comes as
+            `[batch, channels, height, width]`. With `"default-encoder"`, those that are not images are flattened, and
+            small images are padded to 36 x 36. `"format-1"` keeps the rules of policies that were saved in the first
+            file format.
+
+    Attributes:
+        space: The observation space in training units.
+    """
 
     def __init__(
         self,
@@ -32,7 +50,15 @@ class ObservationCodec:
         self.space = tree_space(tree_map(_training_space, leaves, self._encoders))
 
     def encode(self, obs: Tree) -> Tree:
-        """Convert a batch, which may leave out keys. The result has the space's order of keys, and may share memory."""
+        """Convert a batch to training units.
+
+        Args:
+            obs: Tensors of shape `[batch, ...]` in the environment's units, nested as the space is. A dict may leave
+                out keys.
+
+        Returns:
+            The converted tensors, with keys in the order of the space. They may share memory with `obs`.
+        """
         return _encoded(self._encoders, obs)
 
 

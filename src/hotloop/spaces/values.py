@@ -55,7 +55,7 @@ def fault_in(values: Tensor, leaf: Leaf, name: str) -> HotloopError | None:
         where = (~finite).nonzero()[0].tolist()
         return NonFiniteError(
             f"The {name} holds {values[tuple(where)]}{f' at index {where[1:]}' * bool(leaf.shape)}. "
-            "Mend it where it is made, or replace such values in a wrapper."
+            "Correct it where it is made, or replace such values in a wrapper."
         )
     if not isinstance(leaf, Box):
         least, largest = (torch.from_numpy(bound).to(values.device) for bound in category_bounds(leaf))

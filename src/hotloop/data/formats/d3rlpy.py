@@ -11,7 +11,7 @@ import numpy as np
 from hotloop.data.checks import DAMAGED, column, flags
 from hotloop.data.formats.d4rl import flat_rows
 from hotloop.data.request import Contents, Request
-from hotloop.data.slots import Episode, Slots, slots_from_episodes, slots_from_rows
+from hotloop.data.slots import Episode, Slots, episode_lengths, slots_from_episodes, slots_from_rows
 from hotloop.data.sources import Source, numbered
 from hotloop.errors import DatasetError
 from hotloop.trees import Tree
@@ -35,7 +35,7 @@ def _flat(source: Source, request: Request) -> Slots:
     terminal &= ends  # the published CartPole files also flag the row before a failure
     is_shifted = _is_shifted(source, reward, ends, request)
     if "episode_terminals" not in rows and terminal.any():  # the earliest releases have one flag for every end
-        terminal[ends] &= request.terminated_by_length(np.diff(np.flatnonzero(ends), prepend=-1) - is_shifted)
+        terminal[ends] &= request.terminated_by_length(episode_lengths(ends) - is_shifted)
     if is_shifted:
         terminal = np.roll(terminal, -1) & ~ends
         reward = None if reward is None else np.where(ends, 0, np.roll(reward, -1))
@@ -46,13 +46,13 @@ def _is_shifted(source: Source, reward: np.ndarray | None, ends: np.ndarray, req
     if request.shifted is not None or source.has("version"):
         return bool(request.shifted)
     is_own_file = source.has("discrete_action")  # as against arrays that someone took out of one
-    starts_unpaid = reward is not None and not reward[np.roll(ends, 1)].any()
-    if is_own_file != starts_unpaid:
+    starts_with_zero_reward = reward is not None and not reward[np.roll(ends, 1)].any()
+    if is_own_file != starts_with_zero_reward:
         request.assumptions.append(
             "It has no 'version', and before 1.1 d3rlpy kept each reward one row after its action. The rewards were "
             "taken to be in their actions' rows. To change or confirm that, give shifted=True or False."
         )
-    return is_own_file and starts_unpaid
+    return is_own_file and starts_with_zero_reward
 
 
 def _current(source: Source, request: Request) -> Slots:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hotloop.data.checks import count_rows, flags
-from hotloop.data.doubts import successor_doubts
+from hotloop.data.plausibility import next_obs_warnings
 from hotloop.data.request import Contents, Request
 from hotloop.data.slots import EMPTY, jumps, slots_from_rows
 from hotloop.data.sources import Source
@@ -27,7 +27,7 @@ def read(source: Source, request: Request) -> Contents:
         obs, cuts = _without_stale_rows(obs, terminal, timeouts, source, request), timeouts
     else:
         cuts = timeouts | jumps(obs, next_obs)  # `qlearning_dataset` drops a time-out's row, which leaves a jump
-        request.assumptions.extend(successor_doubts(obs, next_obs, timeouts & ~terminal, cuts | terminal))
+        request.assumptions.extend(next_obs_warnings(obs, next_obs, timeouts & ~terminal, cuts | terminal))
     # Successors that were copied from the next row, even across a reset, say nothing about where episodes end.
     shows_cuts = has_timeouts or (next_obs is not None and bool(cuts.any() or terminal[-1]))
     ends = cuts | terminal if _terminals_end_episodes(terminal, cuts, request) else cuts

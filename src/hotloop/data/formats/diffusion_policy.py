@@ -6,7 +6,7 @@ import numpy as np
 
 from hotloop.data.checks import column, count_rows, listing
 from hotloop.data.request import Contents, Request
-from hotloop.data.slots import EMPTY, slots_from_rows
+from hotloop.data.slots import EMPTY, episode_lengths, slots_from_rows
 from hotloop.data.zarr import ZarrArray, ZarrImages, ZarrSource
 from hotloop.errors import DatasetError
 from hotloop.replay.on_disk import DiskRows
@@ -36,7 +36,7 @@ def read(source: ZarrSource, request: Request) -> Contents:
     rows = tree_map(lambda name: _rows(source, name), names)
     ends = _last_rows(rows.pop("ends"), count_rows(rows))
     terminal = np.zeros_like(ends)
-    terminal[ends] = request.terminated_without_flags(np.diff(np.flatnonzero(ends), prepend=-1), reward is not None)
+    terminal[ends] = request.terminated_without_flags(episode_lengths(ends), reward is not None)
     return Contents("Diffusion Policy", slots_from_rows(rows["obs"], rows["action"], rows["reward"], terminal, ends))
 
 

@@ -14,7 +14,7 @@ from hotloop.data.embedded import EmbeddedColumn
 from hotloop.data.files import PARTIAL, File
 from hotloop.data.formats.lerobot_meta import INFO, EpisodeEntry, Meta
 from hotloop.data.request import Contents, Request
-from hotloop.data.slots import EMPTY, slots_from_rows
+from hotloop.data.slots import EMPTY, episode_lengths, slots_from_rows
 from hotloop.data.sources import Budget
 from hotloop.data.video import MOST_DRIFT, Clip, Video, VideoColumn
 from hotloop.errors import DatasetError
@@ -86,9 +86,9 @@ def _columns(files: list[File], keys: list[str], request: Request) -> dict[str, 
             if missing := [key for key in keys if key not in table.column_names]:
                 raise DatasetError(f"'{file.name}' lacks the columns {missing}. Correct the features in {INFO}.")
             parts.append({key: as_array(f"{file.name}: {key}", table[key].combine_chunks()) for key in keys})
-        for key in (key for key in keys if parts[-1][key].shape[1:] != parts[0][key].shape[1:]):
+        if unlike := [key for key in keys if parts[-1][key].shape[1:] != parts[0][key].shape[1:]]:
             raise DatasetError(
-                f"'{key}' has another shape in '{file.name}' than in '{files[0].name}'. Make them alike."
+                f"'{unlike[0]}' has another shape in '{file.name}' than in '{files[0].name}'. Make them alike."
             )
     columns = {key: np.concatenate([part.pop(key) for part in parts]) for key in keys}
     return columns | {key: column(key, columns[key]) for key in _PLACE}
@@ -182,7 +182,7 @@ def _camera(
 def _terminated(table: dict[str, np.ndarray], ends: np.ndarray, request: Request) -> np.ndarray:
     """Only last rows count: PushT flags its last two. LeRobot's recorder sets `next.done` at a time-out too."""
     done, success, truncated = (flags(key, table[key])[ends] if key in table else None for key in _OUTCOMES[1:])
-    lengths, has_rewards = np.diff(np.flatnonzero(ends), prepend=-1), _REWARD in table
+    lengths, has_rewards = episode_lengths(ends), _REWARD in table
     if request.episode_ends != "auto" or (done is None and success is None):
         return request.terminated_without_flags(lengths, has_rewards)
     succeeded = np.zeros(len(lengths), bool) if success is None else success

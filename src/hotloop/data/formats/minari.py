@@ -172,7 +172,8 @@ def _contents(
         if len(finals := column("final_rewards", metadata.final_rewards)) != (~slots.live).sum():
             raise DatasetError(f"{METADATA} has final_rewards for {len(finals)} episodes, not for each. {DAMAGED}")
         slots.reward[~slots.live] = finals
-    return Contents(f"Minari ({metadata.storage})", slots, *metadata[1:4], metadata.infers_bounds)
+    spaces = metadata.observation_space, metadata.action_space
+    return Contents(f"Minari ({metadata.storage})", slots, *spaces, metadata.env_spec, metadata.infers_bounds)
 
 
 def _leaves(*spaces: gym.Space | None) -> Tree:

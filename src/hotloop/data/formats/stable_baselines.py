@@ -4,7 +4,7 @@ import numpy as np
 
 from hotloop.data.checks import count_rows, flags
 from hotloop.data.request import Contents, Request
-from hotloop.data.slots import EMPTY, slots_from_rows
+from hotloop.data.slots import EMPTY, episode_lengths, slots_from_rows
 from hotloop.data.sources import Source
 from hotloop.errors import DatasetError
 
@@ -21,7 +21,7 @@ def read(source: Source, request: Request) -> Contents:
         raise DatasetError(EMPTY)
     ends = np.append(flags("episode_starts", rows["episode_starts"])[1:], True)
     terminal = np.zeros_like(ends)
-    terminal[ends] = request.terminated_by_length(np.diff(np.flatnonzero(ends), prepend=-1))
+    terminal[ends] = request.terminated_by_length(episode_lengths(ends))
     return Contents(
         "Stable-Baselines", slots_from_rows(rows["obs"], rows["actions"], rows.get("rewards"), terminal, ends)
     )

@@ -1,4 +1,4 @@
-"""Signs that arrays which fit their spaces still do not mean what they seem to. Each is the text of a warning."""
+"""Warnings about arrays that fit their spaces, but were probably recorded wrongly. Each function yields their texts."""
 
 from collections.abc import Iterator
 
@@ -12,8 +12,8 @@ from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
 WHOLE_IN_FLOAT32 = 2**24
 
 
-def unit_doubts(obs: Tree, space: gym.Space) -> Iterator[str]:
-    """Conformed images on another scale than their space's, and whole numbers that would be rounded."""
+def scale_warnings(obs: Tree, space: gym.Space) -> Iterator[str]:
+    """Of images on another scale than their space's, and of whole numbers that float32 would round."""
     leaves = tree_leaves(space_tree(space))
     for (name, x), leaf in zip(tree_items(obs, "observations"), leaves, strict=True):
         if not isinstance(leaf, Box) or x.dtype == np.uint8 or not isinstance(x, np.ndarray):
@@ -31,8 +31,8 @@ def unit_doubts(obs: Tree, space: gym.Space) -> Iterator[str]:
                 )
 
 
-def successor_doubts(obs: Tree, next_obs: Tree, cuts: np.ndarray, ends: np.ndarray) -> Iterator[str]:
-    """Whether time-outs lead to the next episode's start: to the next row, by a longer step than any other."""
+def next_obs_warnings(obs: Tree, next_obs: Tree, cuts: np.ndarray, ends: np.ndarray) -> Iterator[str]:
+    """Of time-outs whose `next_obs` is the next episode's start: it equals the next row, and is unusually far away."""
     rows = np.flatnonzero(cuts[:-1])
     if next_obs is None or len(rows) < 2 or ends.all():
         return
