@@ -5,6 +5,7 @@ import shlex
 import sys
 import tomllib
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from toys import small_sac, trainer
 import hotloop as hl
 from hotloop.cli import main, sweep
 from hotloop.cli.processes import Ending
+from hotloop.cli.reporting import exit_status_of
 from hotloop.cli.worker import work
 
 pytestmark = [pytest.mark.usefixtures("forget"), pytest.mark.filterwarnings("ignore:This run will not repeat")]
@@ -36,7 +38,7 @@ def sweeps_run_here(monkeypatch):
     def run_here(jobs, at_once, on_end):
         for job in jobs:
             with redirect_stdout(None):
-                work(job.folder, tomli_w.dumps(job.config))
+                exit_status_of(partial(work, [str(job.folder), tomli_w.dumps(job.config)]))
             on_end(Ending(job, "It exited.", []))
 
     monkeypatch.setattr(sweep, "run_in_processes", run_here)

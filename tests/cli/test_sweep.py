@@ -5,6 +5,7 @@ import shlex
 import sys
 import tomllib
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,12 @@ import tomli_w
 import hotloop as hl
 from hotloop.cli import main, recipe, sweep
 from hotloop.cli.processes import Ending
+from hotloop.cli.reporting import exit_status_of
 from hotloop.cli.worker import work
 from hotloop.errors import EnvError
 from hotloop.io.folder_lock import FolderLock
 from hotloop.reports.grid import combination_folder
+from hotloop.training.turns import training
 
 SHORT = "--steps 12 --episodes 1 --checkpoint-every 0 --no-tensorboard --no-progress"
 DQN = f"dqn hotloop/CartPole-v1 {SHORT} --capacity 50"
@@ -40,7 +43,7 @@ def ran(monkeypatch):
         for job in jobs:
             folders.append(job.folder.as_posix())
             with redirect_stdout(None):
-                work(job.folder, tomli_w.dumps(job.config))
+                exit_status_of(partial(work, [str(job.folder), tomli_w.dumps(job.config)]))
             on_end(Ending(job, "It exited.", []))
 
     monkeypatch.setattr(sweep, "run_in_processes", run_here)
@@ -196,13 +199,13 @@ def test_algorithms_by_environments_end_with_the_table_and_can_be_added_to(cli, 
 
 
 def test_a_failed_run_is_shown_and_only_it_is_run_again(cli, capsys, ran, monkeypatch):
-    def train(self, *args, usual=hl.Trainer.train):
-        if self.seed == 1:
+    def failing(trainer):
+        if trainer.seed == 1:
             raise EnvError("The simulator died.")
-        return usual(self, *args)
+        return training(trainer)
 
     with monkeypatch.context() as patch:
-        patch.setattr(hl.Trainer, "train", train)
+        patch.setattr("hotloop.cli.train.training", failing)
         assert main(shlex.split(f"sweep {DQN} --seeds 0 1 2 --run-dir 'my sweep'")) == 1
     printed = capsys.readouterr()
     assert "2 seeds), 1 failed" in printed.out and "my sweep/seed-1 failed" in printed.err

@@ -81,7 +81,7 @@ def test_the_mlp_equals_torchs_layers():
     theirs, x = nn.Sequential(*layers), torch.randn(6, 3)
     for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
         other.data = nn.init.normal_(mine).detach()
-    assert_same(ours(x), theirs(x))
+    assert_same(ours(x), theirs(x), 1e-5)  # the fused kernel adds in another order
 
 
 def test_scores_equal_torchs_distributions():
