@@ -52,7 +52,7 @@ class EnvError(HotloopError, RuntimeError):
 
 
 class CheckpointError(HotloopError, RuntimeError):
-    """Saved state is damaged, foreign or too new, or cannot be written."""
+    """Saved state is damaged, is not hotloop's, is too new, or cannot be written."""
 
 
 class ChangeError(SettingError, CheckpointError):
@@ -80,7 +80,15 @@ class CompileError(HotloopError, RuntimeError):
 
 
 class FailedRunsError(HotloopError, RuntimeError):
-    """Some of the runs that trained together have failed. `failures` has the error of each, by its place among them."""
+    """Some of the runs that trained together have failed.
+
+    Args:
+        message: The text of the error.
+        failures: The error of each failed run, by its index among the runs. None means an empty dict.
+
+    Attributes:
+        failures: A dict from the index of each failed run to its error.
+    """
 
     def __init__(self, message: str, failures: dict[int, Exception] | None = None) -> None:
         super().__init__(message)
@@ -96,7 +104,7 @@ def warn(message: str) -> None:
 
 
 class Warnings(set[object]):
-    """The subjects that its owner has warned of."""
+    """The subjects that have been warned of, so that each warning is given only once."""
 
     def once(self, subject: object, message: str) -> None:
         if subject not in self:

@@ -29,7 +29,7 @@ _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 @dataclass(frozen=True)
 class Range:
-    """Of a number, or of a tuple's length. With `above`, `least` itself is outside."""
+    """The allowed range of a number, or of a tuple's length. With `above`, `least` itself is excluded."""
 
     least: float
     most: float = math.inf
@@ -72,7 +72,7 @@ class Checked:
 
 
 def declarations(cls: type) -> dict[str, Any]:
-    """The type of each field that hotloop declares. A user's subclass may add others, which are its own affair."""
+    """The type of each field that hotloop declares. A user's subclass may add others, which are not checked."""
     names = {field.name for field in fields(cls)}
     ours = (base for base in reversed(cls.__mro__) if base.__module__.startswith("hotloop."))
     return {name: hint for base in ours for name, hint in inspect.get_annotations(base).items() if name in names}
@@ -85,7 +85,7 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 
 
 def plain_type(hint: Any) -> Any:
-    """Without its range."""
+    """The type without its annotations, such as its range."""
     return get_args(hint)[0] if get_origin(hint) is Annotated else hint
 
 

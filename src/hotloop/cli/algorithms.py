@@ -23,7 +23,7 @@ CHOICES = f"one of {', '.join(ALGORITHMS)}, or your own class as module:Class"
 
 
 def algorithm_name(name: Any) -> str:
-    """In its one spelling."""
+    """The canonical name: lower case for a built-in algorithm, and `module:Class` as it is."""
     if isinstance(name, str) and (is_own(name) or name.lower() in ALGORITHMS):
         return name if is_own(name) else name.lower()
     raise SettingError(f"algorithm must be {CHOICES}, not {name!r:.80}.")

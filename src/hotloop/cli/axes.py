@@ -24,7 +24,7 @@ _HOW = "Write a name and then its values, as in --vary lr 1e-3 3e-4, or --vary h
 
 
 def typed_axes(flags: Sequence[Sequence[str]], algorithm: str) -> Axes:
-    """From the words after each --vary."""
+    """Parse the words after each --vary into a name and its values."""
     hints = _hints(algorithm)
     axes: Axes = {}
     for words in flags:
@@ -45,7 +45,7 @@ def typed_axes(flags: Sequence[Sequence[str]], algorithm: str) -> Axes:
 
 
 def checked_axes(axes: Axes, algorithm: str) -> Axes:
-    """With each value as a record holds it, so that 1e3 and 1000 are one."""
+    """Check the axes, and give each value as a record holds it, so that 1e3 and 1000 are one."""
     axes = {_label(name): values for name, values in axes.items()}
     for name in axes.keys() & {"seed", "seeds"}:
         raise SettingError(f"{name} is not for --vary. Give the seeds as --seeds 0 1 2.")

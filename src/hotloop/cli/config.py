@@ -42,7 +42,7 @@ def read_config(path: Path, algorithm: str | None = None) -> Config:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """An error within this is one of that file's."""
+    """Put the file's path before the message of any `SettingError` that is raised within this."""
     try:
         yield
     except SettingError as error:
@@ -50,7 +50,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def algorithm_in(table: dict[str, Any]) -> str:
-    """Its name. Nothing is imported."""
+    """The name of the config's algorithm. Nothing is imported."""
     if "vary" in table:
         raise SettingError("A file with a [vary] table describes a sweep. Give it to hotloop sweep.")
     if table.get("algorithm") is None:
@@ -114,7 +114,7 @@ def _typed_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked_argument(table: str, name: str, value: Any) -> Any:
-    """In its one spelling."""
+    """The argument in its canonical form, so that equal values compare equal."""
     if not name.isidentifier():
         raise SettingError(f"{name!r:.80} in {table} cannot be an argument's name. Write it as in Python.")
     if not is_recordable(from_record(value)):

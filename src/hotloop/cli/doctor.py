@@ -50,7 +50,7 @@ class Doctor:
             "device": f"{describe_device(device)}, {free_bytes(device) / 2**30:.1f} GiB free",
             "kernels": kernel_name(kernels) + (" (the slow fallback)" if fell_back else ""),
             "fused networks": fused.NAME if (fused := fused_kernels(device)) else f"none, so {PLAIN} runs them",
-            "cache": cache_folder() or "none",
+            "cache": str(cache_folder() or "none"),
             "self-check": "passed" if wrong is None else f"FAILED: {wrong} differ from the reference's",
         }
         for name, value in (rows | (_system(device) if self.full else {})).items():

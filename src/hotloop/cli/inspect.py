@@ -37,10 +37,8 @@ class Inspect(Reading):
             warnings.simplefilter("ignore", HotloopWarning)  # the assumptions are listed below
             dataset = load_dataset(self.path, self.env, **self.for_loading())
         values = _values(dataset)
-        doubts = [("suspicious", disagreement) for disagreement in _doubts(dataset, values)] or [
-            ("suspicious", "nothing")
-        ]
-        rows = [*_facts(dataset, values), *(("assumed", text) for text in dataset.assumptions), *doubts]
+        rows = [*_facts(dataset, values), *(("assumed", text) for text in dataset.assumptions)]
+        rows += [("suspicious", text) for text in list(_suspicions(dataset, values)) or ["nothing"]]
         width = max(len(name) for name, _ in rows) + 2
         print("\n".join(f"{name:<{width}}{value}" for name, value in rows))
         return 0
@@ -82,7 +80,7 @@ def _spread(values: np.ndarray) -> str:
     return f"mean {values.mean(dtype=float):.5g}, from {values.min():.5g} to {values.max():.5g}"
 
 
-def _doubts(dataset: OfflineDataset, values: dict[str, np.ndarray]) -> Iterator[str]:
+def _suspicions(dataset: OfflineDataset, values: dict[str, np.ndarray]) -> Iterator[str]:
     _, action, reward, live, terminal = dataset.slots
     lengths = dataset.episode_lengths
     if reward is not None and np.ptp(reward[live]) == 0 and not terminal.any():

@@ -71,9 +71,9 @@ class _Sources:
     validation: str | None = None
     """A second dataset. Its loss is logged while pretraining, and chooses the best policy without --eval-every."""
     validation_share: Fraction | None = None
-    """Hold this share of the dataset's episodes out for that instead."""
+    """Hold this share of the dataset's episodes out for validation, in the place of a second dataset."""
     validation_subset: str | None = None
-    """Or take one of a robomimic file's masks, such as valid: of --validation, or else of --dataset."""
+    """Validate on one of a robomimic file's masks, such as valid. The file is --validation, or else --dataset."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ class RunOptions:
     preset: str | None = None
     """Other defaults for the settings: imitation or published for fmq, flash for sac, and rsl-rl for ppo."""
     num_envs: Count | None = None
-    """Parallel environments in each rank. None takes the algorithm's own number."""
+    """Parallel environments in each process. None takes the algorithm's own number."""
     start_from: Path | None = None
     """A saved policy, checkpoint or run whose weights this new run begins with."""
     seed: WholeNumber = 0
@@ -122,7 +122,7 @@ class RunOptions:
     threads: Annotated[int, Range(1, 4096)] | None = None
     """Torch's CPU threads. None is one, unless there are images."""
     capture: bool = True
-    """Run each step as a CUDA graph."""
+    """On a GPU, run each step as a CUDA graph."""
     compile: bool = False
     """Fuse each step with torch's compiler."""
     precision: Precision = "float32"

@@ -1,4 +1,4 @@
-"""Running a sweep's jobs side by side, each in a process of its own, or on CUDA in one process for each card."""
+"""Running a sweep's jobs side by side, each in a process of its own, or on CUDA in one process for each GPU."""
 
 import os
 import signal
@@ -30,7 +30,7 @@ from hotloop.training.signals import Signals
 # With -P, a file in the user's folder cannot take the place of a module.
 WORKER = (sys.executable, "-P", "-m", "hotloop.cli.worker")
 SECONDS_TO_SAVE = 300.0  # after a signal; a run that is still there then is killed
-_SECONDS_BETWEEN_LOOKS = 0.05
+_POLL_SECONDS = 0.05
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 _HAS_GROUPS = os.name == "posix"
 
@@ -68,23 +68,23 @@ def run_in_processes(jobs: Sequence[Job], at_once: int, on_end: Callable[[Ending
                 elif ended := next((process for process in running if process.has_ended()), None):
                     running.remove(ended)
                     ended.close()
-                    waiting += _settle(ended, on_end)
+                    waiting += _report_or_retry(ended, on_end)
                 else:
-                    time.sleep(_SECONDS_BETWEEN_LOOKS)
+                    time.sleep(_POLL_SECONDS)
         finally:
             _stop(running)
     signals.leave()
 
 
-def _settle(process: "_Process", on_end: Callable[[Ending], None]) -> list[Sequence[Job]]:
-    """Gives the groups to start again. Halving them soon leaves the run that breaks its process by itself."""
+def _report_or_retry(process: "_Process", on_end: Callable[[Ending], None]) -> list[Sequence[Job]]:
+    """Report the jobs that have ended, and give the rest in two halves, which soon isolates a run that crashes."""
     is_shared = len(process.jobs) > 1
     cut_short = [job for job in process.jobs if is_shared and not (job.folder / RESULT_FILE).exists()]
     for job in process.jobs:
         if job not in cut_short:
             on_end(process.ending(job))
     if cut_short:
-        say(f"{counted(len(cut_short), 'run')} on a shared card ended early, and will go on in smaller groups.")
+        say(f"{counted(len(cut_short), 'run')} on a shared GPU ended early, and will go on in smaller groups.")
     return _halves(cut_short)
 
 
@@ -105,8 +105,8 @@ def _stays_on_the_device(job: Job) -> bool:
 
 
 class _Process:
-    """It leads a group of its own. So Ctrl-C does not reach its simulators before it has saved their state, and
-    whatever it leaves behind can be found.
+    """A worker that leads a process group of its own. So Ctrl-C does not reach its simulators before it has saved
+    their state, and whatever it leaves behind can be found.
     """
 
     def __init__(self, jobs: Sequence[Job], card: str | None) -> None:
@@ -178,7 +178,7 @@ def _stop(running: list[_Process]) -> None:
             say(f"Stopping and saving {counted(count, 'run')}. A third Ctrl-C does not wait for that.")
         deadline = time.monotonic() + SECONDS_TO_SAVE
         while not all(process.has_ended() for process in running) and time.monotonic() < deadline:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
     finally:
         for process in running:
             process.close()
@@ -206,7 +206,7 @@ def _suspending_together(running: list[_Process]) -> Iterator[None]:
 
 
 def _cards() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. A process that sees only its own card takes no memory on another."""
+    """As CUDA_VISIBLE_DEVICES names them. A process that sees only its own GPU takes no memory on another."""
     count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in visible.split(",")][:count] if visible else list(map(str, range(count)))
 

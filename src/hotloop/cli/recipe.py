@@ -23,6 +23,7 @@ from hotloop.io.run_folder import CHECKPOINT
 from hotloop.nets.encoders import has_image
 from hotloop.policies import Policy
 from hotloop.policies.evaluation import require_playable
+from hotloop.reports.grid import seed_folder
 from hotloop.settings import Checked, fits, given, is_given, takes_code, without_code
 from hotloop.training import Trainer
 from hotloop.training.named_dataset import names_one_path
@@ -76,7 +77,7 @@ class Recipe:
             return [self]
         shared = self.config() | {"resume": self.options.resume, "seeds": None}
         shared["start_from"] = self.options.start_from
-        configs = (merged(shared, {"seed": seed, "run_dir": folder / f"seed-{seed}"}) for seed in seeds)
+        configs = (merged(shared, {"seed": seed, "run_dir": folder / seed_folder(seed)}) for seed in seeds)
         return [self.in_its_folder(config, trusted) for config in configs]
 
     def config(self) -> Config:
@@ -118,7 +119,7 @@ class Recipe:
         return any(option is not None for option in self._eval_options().values())
 
     def _eval_options(self) -> dict[str, Any]:
-        """As the trainer takes them."""
+        """The options for evaluation, in the form that the trainer takes."""
         o = self.options
         own = setup_of(o.eval_env_kwargs or {}, o.eval_wrappers or (), "eval_")
         return {
@@ -159,12 +160,12 @@ class Recipe:
         trainer.policy.algorithm_source = self.name if is_own(self.name) else None
         torch.set_num_threads(usual_threads)
         choose_threads(trainer.policy, self.options.threads)
-        if self.is_evaluated_elsewhere and not self.options.eval_every:  # or the trainer has seen to it
+        if self.is_evaluated_elsewhere and not self.options.eval_every:  # with eval_every, the trainer has checked it
             self._require_evaluation_env(trainer)
         return trainer
 
     def _require_evaluation_env(self, trainer: Trainer) -> None:
-        """Before the run, and not at its end."""
+        """Check the evaluation environment before the run, so that it cannot fail only at the end."""
         with ExitStack() as on_failure:
             on_failure.callback(trainer.close)
             if (env := self.evaluation_env()) is None:

@@ -14,7 +14,7 @@ from hotloop.settings import given
 def print_scores(
     policies: dict[int, Policy], env: EnvLike, episodes: int, seed: int = 0, max_steps: int = MAX_EPISODE_STEPS
 ) -> dict[int, dict[str, float]]:
-    """Of the policy of each seed, and with several, a table. Gives each seed's scores, for its record."""
+    """Evaluate each seed's policy and print its score, with a table if there are several. Gives the scores."""
     records: dict[int, dict[str, float]] = {}
     figures: dict[str, list[float]] = {}
     for own_seed, policy in policies.items():

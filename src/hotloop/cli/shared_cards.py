@@ -1,4 +1,4 @@
-"""Running several of the command line's runs side by side in this process, on one card or more."""
+"""Running several of the command line's runs side by side in this process, on one GPU or more."""
 
 import gc
 import itertools
@@ -16,8 +16,8 @@ from hotloop.training import Trainer
 from hotloop.training.signals import Signals
 from hotloop.training.turns import Entrant, can_have_a_lane, leave, take_turns
 
-MOST_ON_A_CARD = 16  # torch has 32 streams for each card, and graphs need some of them
-MOST_MEMORY = 0.25  # a card takes another run until this share of what was free is gone; updates need the rest
+MOST_ON_A_CARD = 16  # torch has 32 streams for each GPU, and graphs need some of them
+MOST_MEMORY = 0.25  # a GPU takes another run until this share of what was free is gone; updates need the rest
 QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS", "32"  # CUDA reads this as it starts. With its usual 8, streams share queues.
 
 # It first builds its trainer, and yields that. The rest are its turns.
@@ -25,7 +25,7 @@ Run: TypeAlias = Generator[Any, None, None]
 
 
 def cards_for(device: str) -> list[torch.device]:
-    """Those that runs on `device` can be spread over. A CPU counts as one only in a rehearsal."""
+    """The GPUs that runs on `device` can be spread over. A CPU counts as one only when tests stand it in for one."""
     if takes_shortcuts(chosen := resolve_device(device)):
         return []
     if chosen.type == "cuda" and device in ("auto", "cuda"):
@@ -34,7 +34,7 @@ def cards_for(device: str) -> list[torch.device]:
 
 
 def share_cards(runs: Sequence[Run], cards: Sequence[torch.device], shows_progress: bool) -> dict[int, Exception]:
-    """In groups, each as large as the cards can hold. Gives the errors of those that failed, by their places."""
+    """Train the runs in groups, each as large as the GPUs can hold. Gives the error of each failed run, by index."""
     waiting, failures = deque(enumerate(runs)), dict[int, Exception]()
     with ExitStack() as at_the_end:
         for run in runs:

@@ -55,12 +55,12 @@ class Sweep(Train[Settings]):
     vary: Annotated[tuple[tuple[str, ...], ...], UseAppendAction, arg(metavar="NAME VALUE [VALUE ...]")] = ()
     """A name and its values: lr 1e-3 3e-4, hidden 64,64 256,256, env A B, env-kwargs.g 1.6 3.7, algorithm dqn ppo."""
     jobs: int | None = None
-    """How many runs go on at once. None is one for each core, or 16 for each card if they can share one."""
+    """How many runs go on at once. None is one for each core, or 16 for each GPU if they can share one."""
 
     def run(self, typed: set[str]) -> int:
         require_count(1, **given(jobs=self.jobs))
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise SettingError("A sweep starts its own processes, and spreads them over the cards. Leave torchrun out.")
+            raise SettingError("A sweep starts its own processes, and spreads them over the GPUs. Leave torchrun out.")
         flags = self.flags(typed)
         wanted = Request.of_flags(flags, typed_axes(self.vary, flags["algorithm"]))
         if self.config:

@@ -79,7 +79,7 @@ class Request(NamedTuple):
         return Request(_without(axes, merged(self.config, flags.config)), axes)
 
     def seeds(self) -> list[int]:
-        """None at all if neither `seed` nor `seeds` is given."""
+        """The list is empty if neither `seed` nor `seeds` is given."""
         if (seeds := self.config.get("seeds")) is None:
             seeds = [self.config["seed"]] if "seed" in self.config else []
         elif len(set(seeds)) < max(1, len(seeds)):
@@ -107,7 +107,7 @@ def first_algorithm_in(table: Table, axes: Axes) -> Any:
 
 
 def saved_grid(folder: Path, wanted: Request, trusted: Collection[str]) -> Grid:
-    """That of the sweep in `folder`, which may use code only if that is `trusted`, or named again in `wanted`."""
+    """The grid of the sweep in `folder`, which may use code only if that is `trusted`, or named again in `wanted`."""
     table, axes = read_sweep(path := folder / SWEEP_FILE)
     require_trusted(folder, code_named_in(table, axes), [*trusted, *code_named_in(*wanted)])
     with naming(path):
@@ -158,7 +158,7 @@ def require_runnable(grid: Grid, earlier: Grid | None) -> None:
     built = set(map(combination_folder, earlier.combinations() if earlier else []))
     by_data: dict[str, list[tuple[Combination, Recipe]]] = {}
     for combination in grid.combinations():  # the quick checks come first
-        with _blaming(combination):
+        with _naming_in_errors(combination):
             recipe = Recipe.of(checked(_config(grid, combination) | {"seed": grid.seeds[0]}, None))
             resolve_device(recipe.options.device)
         if combination_folder(combination) not in built:
@@ -172,7 +172,7 @@ def require_runnable(grid: Grid, earlier: Grid | None) -> None:
     for alike in by_data.values():
         datasets = None
         for combination, recipe in alike:
-            with _blaming(combination):
+            with _naming_in_errors(combination):
                 if datasets is None or not recipe.options.dataset:  # without one, it checks that none is needed
                     datasets = recipe.datasets()
                 _build(recipe, datasets)
@@ -187,14 +187,14 @@ def _build(recipe: Recipe, datasets: Datasets) -> None:
 
 
 @contextmanager
-def _blaming(combination: Combination) -> Iterator[None]:
+def _naming_in_errors(combination: Combination) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if combination and isinstance(error, HotloopError):
             raise SettingError(f"With {combination_text(combination)}: {error}") from error
         if combination:
-            error.add_note(f"It came of the sweep's combination {combination_text(combination)}.")
+            error.add_note(f"It came from the sweep's combination {combination_text(combination)}.")
         raise
 
 

@@ -52,7 +52,7 @@ class Table:
 
 
 def runs_in(folders: Sequence[str], command: str) -> list[Run]:
-    """Those that have failed are named on the way."""
+    """Find the runs in the folders, and report those that have failed."""
     if not folders:
         raise SettingError(f"There is nothing to show. Give the folder of a run, as in hotloop {command} runs/*.")
     runs = find_runs(map(user_path, folders))

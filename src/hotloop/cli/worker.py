@@ -1,4 +1,4 @@
-"""The process of one run of a sweep, or of several that share a card. Its arguments are their folders and configs."""
+"""The process of one run of a sweep, or of several that share a GPU. Its arguments are their folders and configs."""
 
 import os
 import signal
@@ -30,11 +30,11 @@ def work(arguments: Sequence[str]) -> int:
     if len(configs) == 1:
         return train(configs[0])
     card = resolve_device(configs[0].get("device", "auto"))
-    runs = [_with_its_own_output(_judged(config), config["run_dir"] / OUTPUT_FILE) for config in configs]
+    runs = [_with_its_own_output(_recording_failure(config), config["run_dir"] / OUTPUT_FILE) for config in configs]
     return int(bool(share_cards(runs, [card], shows_progress=False)))
 
 
-def _judged(config: Config) -> Run:
+def _recording_failure(config: Config) -> Run:
     """A failure is recorded only if it is the run's own. The sweep starts one that has no result again."""
     try:
         yield from one_of_several(config)

@@ -41,7 +41,7 @@ class KeypointResNet(nn.Module):
     """Images to the positions of 32 keypoints. It has GroupNorm, since BatchNorm suits weight averaging badly.
 
     Args:
-        channels: Of the images.
+        channels: How many channels the images have.
         widths: The channels of each stage, which is one residual block. The first stage works at a quarter of the
             image's sides, and each later one halves them again.
     """

@@ -19,7 +19,22 @@ FEATURES = 512
 
 
 class LayerSpec(NamedTuple):
-    """One layer. A linear layer reads its input flattened by channel, then row, then column."""
+    """One layer of a `ConvNetPolicy` as plain data, from which another framework can rebuild it.
+
+    Args:
+        name: One of "conv1", "conv2", "conv3", "features" and "logits".
+        kind: Whether the layer is a convolution or linear. A linear layer reads its input flattened by channel, then
+            row, then column.
+        input_shape: The shape of one input, without a batch axis.
+        output_shape: The shape of one output, without a batch axis.
+        weight: A copy of the weights: `[out_channels, in_channels, kernel_size, kernel_size]` for a convolution, and
+            `[outputs, inputs]` for a linear layer.
+        bias: A copy of the bias, with one value for each output channel or output.
+        activation: The activation after the layer. None means that there is none.
+        kernel_size: The side of a convolution's square kernel. None for a linear layer.
+        stride: The stride of a convolution. None for a linear layer.
+        padding: The padding of a convolution, which is always 0.
+    """
 
     name: str
     kind: Literal["conv", "linear"]
@@ -39,7 +54,14 @@ def scale_pixels(frames: Tensor) -> Tensor:
 
 
 class ConvEncoder(nn.Module):
-    """Channel-first frames to 512 features: three unpadded convolutions and a linear layer, each with ELU."""
+    """The default encoder of images: three unpadded convolutions and a linear layer, each followed by an ELU.
+
+    It maps `[batch, channels, height, width]`, as uint8 or as floats from 0 to 1, to `[batch, 512]`.
+
+    Args:
+        shape: The shape of one image, `(channels, height, width)`. Each side needs at least 36 pixels.
+        name: What to call the image in the error that says that it is too small.
+    """
 
     def __init__(self, shape: tuple[int, ...] = DOOM_FRAME, name: str = "The image") -> None:
         super().__init__()
@@ -69,9 +91,11 @@ class ConvEncoder(nn.Module):
 
 
 class ConvNetPolicy(nn.Module):
-    """Frames in, action logits out, with a value head on the same encoder.
+    """A `ConvEncoder` with two linear heads, one for the logits of the actions and one for the value.
 
-    Frames are [..., 3, 72, 128], or flat [..., 27648] in that order; uint8, or floats in 0..1.
+    Args:
+        num_actions: How many discrete actions there are.
+        frame_shape: The shape of one frame, `(channels, height, width)`. The default is that of the Doom tasks.
     """
 
     def __init__(self, num_actions: int, *, frame_shape: tuple[int, int, int] = DOOM_FRAME) -> None:
@@ -83,6 +107,15 @@ class ConvNetPolicy(nn.Module):
         self.critic = orthogonal(nn.Linear(FEATURES, 1))
 
     def forward(self, frames: Tensor) -> Tensor:
+        """Compute the logits of the actions.
+
+        Args:
+            frames: `[..., channels, height, width]`, or flattened in that order to `[..., channels * height * width]`.
+                They are uint8, or floats from 0 to 1.
+
+        Returns:
+            The logits, `[..., num_actions]`.
+        """
         return self.logits(self.features(frames))
 
     def value(self, frames: Tensor) -> Tensor:

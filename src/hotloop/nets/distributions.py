@@ -24,13 +24,18 @@ _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 
 
 class ActionDistribution(nn.Module):
-    """Independent parts, one for each leaf of the space, that share a row of `size` network outputs.
+    """The distribution of a stochastic policy over any action space. It never makes Python wait for the GPU.
 
-    A Box is Gaussian, categories are a softmax, and flags are Bernoulli. `outputs` is always [rows, size].
+    Each part of the space is independent of the others. A Box is Gaussian, with a learned standard deviation that does
+    not depend on the observation. A Discrete or MultiDiscrete is a softmax, and a MultiBinary is Bernoulli.
 
     Args:
-        initial_std: The deviation that a Gaussian starts with.
-        std_type: Whether its parameter is the deviation's "log", or the "scalar" deviation itself.
+        space: The action space in training units, as an agent has it in `spec.action_space`.
+        initial_std: The standard deviation that a Gaussian starts with.
+        std_type: Whether the learned parameter is the standard deviation's "log", or the "scalar" itself.
+
+    Attributes:
+        size: How many outputs the policy's network must give: the means and logits of all the parts, side by side.
     """
 
     def __init__(self, space: gym.Space, initial_std: float = 1.0, std_type: StdType = "log") -> None:
@@ -42,12 +47,28 @@ class ActionDistribution(nn.Module):
         self.size = sum(self.sizes)
 
     def choose(self, outputs: Tensor, generator: torch.Generator | None) -> Tree:
-        """A draw or, without a generator, the most likely action."""
+        """Choose an action for each row.
+
+        Args:
+            outputs: The network's outputs, `[rows, size]`.
+            generator: The source of random numbers for a draw. None takes the most likely action.
+
+        Returns:
+            The actions, in the structure of the space and with a first axis of `rows`. A Gaussian's are not clipped.
+        """
         actions = (part.choose(x, generator) for part, x in zip(self._parts, _split(outputs, self.sizes), strict=True))
         return tree_map(lambda _: next(actions), self.spaces)
 
     def score(self, outputs: Tensor, action: Tree) -> tuple[Tensor, Tensor]:
-        """Each row's log-probability of `action`, and its entropy."""
+        """Compute the log-probability of given actions, and the entropy.
+
+        Args:
+            outputs: The network's outputs, `[rows, size]`.
+            action: One action for each row, in the form that `choose` gives.
+
+        Returns:
+            The log-probabilities and the entropies, each `[rows]` and summed over the parts of the action.
+        """
         rows = zip(self._parts, _split(outputs, self.sizes), tree_leaves(action), strict=True)
         return _summed([part.score(x, taken) for part, x, taken in rows])
 
@@ -63,7 +84,7 @@ class ActionDistribution(nn.Module):
         return reduce(torch.add, [part.divergence(x, other_part, y) for part, x, other_part, y in rows])
 
     def deviations(self) -> list[Tensor]:
-        """Of each Gaussian part."""
+        """The standard deviations of each Gaussian part."""
         return [part.log_deviation().exp() for part in self._parts if isinstance(part, _Gaussian)]
 
     def imitation_loss(self, outputs: Tensor, action: Tree) -> Tensor:
@@ -73,10 +94,16 @@ class ActionDistribution(nn.Module):
 
 
 class SquashedGaussian(nn.Module):
-    """The tanh of a Gaussian, for a bounded Box. A row of `size` network outputs holds its means, then its deviations.
+    """SAC's policy distribution: the tanh of a Gaussian, which gives actions from -1 to 1.
 
     Args:
-        log_std_range: A tanh keeps the logarithm of each deviation within this.
+        space: The action space in training units. It must be a flat, bounded Box.
+        log_std_range: The lowest and the highest logarithm of a standard deviation. A tanh maps the network's raw
+            output into this range.
+
+    Attributes:
+        size: How many outputs the policy's network must give: first a mean for each action dimension, and then a raw
+            output for each standard deviation.
     """
 
     def __init__(self, space: gym.Space, log_std_range: tuple[float, float] = (-5.0, 2.0)) -> None:
@@ -85,11 +112,26 @@ class SquashedGaussian(nn.Module):
         self.size, self.log_std_range = 2 * self.actions, log_std_range
 
     def mode(self, outputs: Tensor) -> Tensor:
-        """The greedy actions, [rows, actions]."""
+        """The deterministic actions, which are the tanh of the means.
+
+        Args:
+            outputs: The network's outputs, `[rows, size]`.
+
+        Returns:
+            The actions, `[rows, actions]`.
+        """
         return outputs[:, : self.actions].tanh()
 
     def sample(self, outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The actions that standard normal `noise` [rows, actions] stands for, and their log-densities [rows]."""
+        """Draw actions by the reparameterisation trick, so that gradients flow through them.
+
+        Args:
+            outputs: The network's outputs, `[rows, size]`.
+            noise: Standard normal noise, `[rows, actions]`.
+
+        Returns:
+            The actions, `[rows, actions]`, and their log-densities, `[rows]`.
+        """
         mean, raw = outputs.chunk(2, 1)
         least, most = self.log_std_range
         log_std = least + (most - least) / 2 * (1 + raw.tanh())
@@ -187,7 +229,7 @@ class _Bernoulli(_Part):
 
 
 class _Gaussian(_Part):
-    """The deviation is learned, and does not depend on the observation."""
+    """The standard deviation is learned, and does not depend on the observation."""
 
     def __init__(self, size: int, initial_std: float, std_type: StdType) -> None:
         super().__init__()

@@ -27,10 +27,18 @@ def has_image(space: gym.Space) -> bool:
 
 
 class Encoder(Network):
-    """Gives [batch, `features`]. Vectors pass, categories become one-hot, and images meet the ConvNet.
+    """Turns a batch of observations into features, `[batch, features]`.
 
-    `custom` replaces all of that. It is called with the space, and its module with the observation, in
-    which images are channel-first, and pixels are floats in 0..1. Keys that are not in `space` are never read.
+    By default vectors pass unchanged, categories become one-hot, and each image goes through a `ConvEncoder`. The parts
+    of a Dict or a Tuple are concatenated. Keys that are not in `space` are never read.
+
+    Args:
+        space: The observation space in training units, as an agent has it in `spec.observation_space`.
+        custom: A function from the observation space to a module that gives `[batch, features]`, in the place of the
+            default. That module gets images channel-first, as floats from 0 to 1. None takes the default.
+
+    Attributes:
+        features: How many features it gives for each observation.
     """
 
     def __init__(self, space: gym.Space, custom: EncoderFactory | None = None) -> None:

@@ -36,15 +36,19 @@ class Layers(Network):
 
 
 class MLP(Layers):
-    """From [..., inputs] to [..., outputs]. A hidden layer is linear, LayerNorm if asked for, then the activation.
+    """A multi-layer perceptron from `[..., inputs]` to `[..., outputs]`, which runs as a fused kernel where it can.
 
-    The parameters are `weight0`, `bias0`, `weight1` and so on, with `norm_weight0` and `norm_bias0` for
-    LayerNorm. They are not submodules, because at these sizes calling a module costs as much as its work.
+    The parameters are `weight0`, `bias0`, `weight1` and so on, with `norm_weight0` and `norm_bias0` for LayerNorm. The
+    layers are not submodules, because at these sizes calling a module costs as much as its work.
 
     Args:
-        hidden: The width of each hidden layer.
-        activation: A function of a tensor, which may work in place.
-        output_gain: If given, the weights start orthogonal, and the last layer's are scaled by it.
+        inputs: The number of input features.
+        hidden: The width of each hidden layer. With none, the network is linear.
+        outputs: The number of outputs. The last layer has no activation.
+        activation: A function of a tensor, applied in each hidden layer. It may work in place.
+        layer_norm: Whether each hidden layer has a LayerNorm before its activation.
+        output_gain: If given, the weights start orthogonal and the biases at 0, with this gain for the last layer and
+            the square root of 2 for the others. None initialises them as `torch.nn.Linear` does.
     """
 
     def __init__(
@@ -81,12 +85,20 @@ class MLP(Layers):
 
 
 class EnsembleMLP(Layers):
-    """Independent MLPs, run together. Weights start Xavier-uniform.
+    """Several independent MLPs that run as one, such as SAC's critics. The weights start Xavier-uniform.
 
-    It takes [rows, inputs] or [members, rows, inputs], and gives [members, rows, outputs].
+    It takes `[rows, inputs]`, which every member reads, or `[members, rows, inputs]`. It gives `[members, rows,
+    outputs]`.
 
     Args:
-        norm_first: Put LayerNorm before the activation, as `MLP` does. Otherwise it comes after, as in FQL's critics.
+        members: How many MLPs there are.
+        inputs: The number of input features of each.
+        hidden: The width of each hidden layer.
+        outputs: The number of outputs of each.
+        activation: A function of a tensor, applied in each hidden layer. It may work in place.
+        layer_norm: Whether each hidden layer has a LayerNorm.
+        norm_first: Whether that LayerNorm comes before the activation, as in `MLP`. Otherwise it comes after, as in the
+            critics of flow Q-learning.
     """
 
     def __init__(

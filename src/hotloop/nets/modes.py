@@ -35,7 +35,13 @@ class TrainingMode:
 
 @contextmanager
 def eval_mode(network: nn.Module) -> Iterator[None]:
-    """For a pass inside an update that should have no dropout and leave BatchNorm's statistics alone."""
+    """A context manager that puts a network in `eval()` mode, and afterwards back as it was.
+
+    Use it for a pass inside an update that should have no dropout, and should leave BatchNorm's statistics alone.
+
+    Args:
+        network: The module to switch, with all its submodules.
+    """
     learning = [vars(module) for module in network.modules() if module.training]
     for attributes in learning:
         attributes["training"] = False

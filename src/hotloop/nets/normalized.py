@@ -40,7 +40,7 @@ class NormalizedResNet(Network):
 
     @torch.no_grad()
     def project(self) -> None:
-        """Give each unit's weights length 1, and each norm's parameters the root of its width."""
+        """Give each unit's weights length 1, and each norm's parameters the length sqrt(width)."""
         for module in self.modules():
             if isinstance(module, _Linear):
                 module.weight.div_(module.weight.norm(dim=2, keepdim=True).clamp_(min=1e-8))

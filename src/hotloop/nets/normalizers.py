@@ -18,13 +18,13 @@ from hotloop.system.ranks import Ranks, SharedByRanks
 from hotloop.trees import Tree, tree_leaves, tree_map
 
 _VALUES_AT_ONCE = 2**24  # bounds the float copy of a rollout's frames
-_CLIP = 10.0  # deviations
+_CLIP = 10.0  # standard deviations
 # A feature has not moved if it varies by no more than float32's rounding, or than float64's in a sum that should be 0.
-_ROUNDING, _DUST = 2.0**-22, 1e-13
-_TRUSTED_AFTER = 10  # times the rows for which a feature was still
-# A network copes with a feature whose size is at most the first, and at most the second times its deviation.
+_ROUNDING, _TINY = 2.0**-22, 1e-13
+_SETTLED_AFTER = 10  # a feature that was constant for n rows gets its measured scale after this many times n
+# A network copes with a feature whose size is at most the first, and at most the second times its spread.
 _LARGEST_USUAL, _FINEST_USUAL = 8.0, 32.0
-_WHOLLY_UNUSUAL = 4.0  # times either of those
+_WHOLLY_UNUSUAL = 4.0  # a feature that exceeds either limit by this factor is fully standardised
 
 
 class RunningMoments(Module, SharedByRanks):
@@ -80,15 +80,15 @@ class RunningMoments(Module, SharedByRanks):
 
 
 class FeatureMoments(RunningMoments):
-    """The same for features that may have any scale, and may never have moved.
+    """Standardises features that may have any scale, and may have been constant so far.
 
-    A feature that moves is divided by its deviation, however small. One that has not moved has taught a network
+    A feature that varies is divided by its standard deviation, however small. A constant one has taught a network
     nothing, so it must not be magnified: it is divided by `still_scale`, times its size if that is above 1. Once it
-    moves, its scale goes from the one to the other slowly enough for the network to follow.
+    starts to vary, its scale goes from the one to the other slowly enough for the network to follow.
     """
 
     still: Tensor  # the rows that were seen before each feature moved
-    in_format_1: Tensor  # such a run goes on by the plain rule
+    in_format_1: Tensor  # a run that was saved in format 1 goes on with plain standardisation
 
     def __init__(
         self, shape: tuple[int, ...], eps: float = 1e-8, clip: float | None = _CLIP, still_scale: float = 1.0
@@ -108,11 +108,11 @@ class FeatureMoments(RunningMoments):
 
     def _spread(self) -> Tensor:
         count, variance, size = self.count, self.variance, self.mean.abs()
-        is_still = variance.sqrt() <= (_ROUNDING * size).clamp(min=_DUST)
+        is_still = variance.sqrt() <= (_ROUNDING * size).clamp(min=_TINY)
         still = self.still.copy_(torch.where(is_still, count, self.still))
-        doubt = ((_TRUSTED_AFTER - count / still.clamp(min=_DUST)) / (_TRUSTED_AFTER - 1)).clamp(0, 1)
-        measured = (variance + variance.clamp(max=self.eps)).sqrt().clamp(min=_DUST)
-        return measured * (self.still_scale * size.clamp(min=1) / measured).clamp(min=1) ** doubt
+        caution = ((_SETTLED_AFTER - count / still.clamp(min=_TINY)) / (_SETTLED_AFTER - 1)).clamp(0, 1)
+        measured = (variance + variance.clamp(max=self.eps)).sqrt().clamp(min=_TINY)
+        return measured * (self.still_scale * size.clamp(min=1) / measured).clamp(min=1) ** caution
 
 
 class SparingMoments(FeatureMoments):

@@ -30,24 +30,30 @@ class Group(NamedTuple):
     mean: Tensor
     square: Tensor
     own_lr: Tensor | None  # None follows the optimiser's `lr`
-    rate_ratio: float  # to that
+    rate_ratio: float  # the group's rate divided by the optimiser's
     weight_decay: float
     members: frozenset[Tensor]  # its parameters
 
 
 class Optimizer(DeviceModule, SharedByRanks):
-    """All of an optimiser but its rule: clipping, skipping, saving, and averaging gradients over a trainer's ranks.
+    """The base class of optimisers that can be captured in a CUDA graph. A subclass defines `rule`.
 
-    Move the network to its device first. A subclass defines `rule`.
+    It clips the gradient, skips a step whose gradient is not finite, saves its state, and averages gradients over a
+    trainer's ranks. The parameters become views of one flat tensor, so move the network to its device first.
 
     Args:
-        parameters: As for torch's optimisers. A group may have its own `lr` and `weight_decay`.
-        lr: The rate. It is kept in a tensor, so `optimizer.lr.fill_(x)` also reaches a captured step. A group's
-            rate keeps its ratio to this one. Either may be a function of progress, which a trainer then follows.
-            Beside such a function, a group's own number stays as it is.
-        weight_decay: Each step first shrinks the weights by this times the rate (Loshchilov and Hutter, 2019).
-        max_grad_norm: The limit on the norm of the whole gradient.
-        clip_each_group: Apply that limit to each group's gradient by itself.
+        parameters: The float32 parameters to train, all on one device: parameters, `(name, parameter)` pairs, or groups
+            such as `{"params": ..., "lr": ..., "weight_decay": ...}`. Frozen parameters are left out.
+        lr: The learning rate, or a function from a run's progress (0 to 1) to the rate, which a trainer then follows. A
+            group's own rate keeps its ratio to this one. If this one is a function, a group's own number stays fixed.
+        weight_decay: Decoupled weight decay: each step shrinks the weights by this times the learning rate (Loshchilov
+            and Hutter, 2019).
+        max_grad_norm: The limit on the Euclidean norm of the whole gradient. None does not clip.
+        clip_each_group: Whether to apply that limit to each group's gradient separately.
+
+    Attributes:
+        lr: The learning rate, as a scalar tensor. Change it in place, as in `optimizer.lr.fill_(1e-4)`, so that the
+            change also reaches a step that is captured in a CUDA graph.
     """
 
     lr: Tensor
@@ -102,22 +108,48 @@ class Optimizer(DeviceModule, SharedByRanks):
         self.name_parameters(names)
 
     def rule(self, gradient: Tensor, mean: Tensor, square: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The direction to move against, and the next `mean` and `square`. All are flat, and those two start at 0."""
+        """Compute one step of the optimiser for one group of parameters. Override this to write your own.
+
+        Args:
+            gradient: The group's gradient after clipping, flattened to `[weights]`.
+            mean: A tensor of state, `[weights]`, such as a momentum. It starts at 0.
+            square: A second tensor of state, `[weights]`, such as a running mean of squares. It starts at 0.
+
+        Returns:
+            The direction, and the next `mean` and `square`, each `[weights]`. The direction times the learning rate is
+            subtracted from the weights.
+        """
         raise NotImplementedError
 
     def minimize(self, loss: Tensor, shares: Sequence[float | Tensor] = (), *, unless: Tensor | None = None) -> Tensor:
-        """Take one step down the scalar `loss`, leaving `.grad` alone. Returns the gradient's norm before clipping.
+        """Differentiate `loss` and take one step. This needs no `zero_grad` or `backward`, and leaves `.grad` alone.
 
-        `shares` multiplies each group's rate for this step. A group whose share is the number 0 is left as it is.
-        If the flag `unless` is set, nothing changes, not even the moments. That is how a graph stops early.
+        Args:
+            loss: The scalar tensor to minimise.
+            shares: A factor on the learning rate of each group, for this step only. A group whose factor is the number
+                0 is left as it is. Empty means 1 for every group.
+            unless: A bool scalar tensor. If it is true, nothing changes, not even the optimiser's state. This is how a
+                CUDA graph, which cannot branch, stops early. None always takes the step.
+
+        Returns:
+            The gradient's norm before clipping, as a scalar tensor.
         """
         return self._descend(torch.autograd.grad(loss, self.trained, materialize_grads=True), shares, unless)
 
     def step(self) -> Tensor:
-        """Take one step with the gradients that `backward()` left. A missing gradient counts as zero."""
+        """Take one step with the gradients that `backward()` left. A missing gradient counts as zero.
+
+        Returns:
+            The gradient's norm before clipping, as a scalar tensor.
+        """
         return self._descend(torch.zeros_like(p) if p.grad is None else p.grad.detach() for p in self.trained)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Set the `.grad` of every trained parameter to None.
+
+        Args:
+            set_to_none: Accepted as in torch's optimisers, and ignored.
+        """
         for parameter in self.trained:
             parameter.grad = None
 
@@ -199,13 +231,26 @@ class Optimizer(DeviceModule, SharedByRanks):
 
 
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015), or with `weight_decay`, AdamW. `Optimizer` describes the other arguments.
+    """Adam (Kingma and Ba, 2015), or AdamW if `weight_decay` is given. Its step can be captured in a CUDA graph.
 
-    A step whose gradient is not finite changes nothing, and `check()` reports it.
+    A step whose gradient is not finite changes nothing, and `check()` reports it. The parameters become views of one
+    flat tensor, so move the network to its device first.
 
     Args:
-        betas: How much of the running mean and of the running square each step keeps.
-        eps: Added to the root of the running square.
+        parameters: The float32 parameters to train, all on one device: parameters, `(name, parameter)` pairs, or groups
+            such as `{"params": ..., "lr": ..., "weight_decay": ...}`. Frozen parameters are left out.
+        lr: The learning rate, or a function from a run's progress (0 to 1) to the rate, which a trainer then follows. A
+            group's own rate keeps its ratio to this one. If this one is a function, a group's own number stays fixed.
+        betas: The decay rates of the running mean of the gradient and of the running mean of its square.
+        eps: Added to the square root of the second of those means, to avoid a division by zero.
+        weight_decay: Decoupled weight decay: each step shrinks the weights by this times the learning rate (Loshchilov
+            and Hutter, 2019).
+        max_grad_norm: The limit on the Euclidean norm of the whole gradient. None does not clip.
+        clip_each_group: Whether to apply that limit to each group's gradient separately.
+
+    Attributes:
+        lr: The learning rate, as a scalar tensor. Change it in place, as in `optimizer.lr.fill_(1e-4)`, so that the
+            change also reaches a step that is captured in a CUDA graph.
     """
 
     def __init__(

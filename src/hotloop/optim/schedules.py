@@ -12,13 +12,19 @@ from hotloop.settings import Schedule
 
 
 class Scheduled(DeviceModule):
-    """A setting that is a number, or a function of progress. A trainer keeps each of an agent's up to date.
+    """A setting that is either a number or a function of a run's progress.
 
-    Read it as `value`. For a function that is a tensor, so that its changes reach a captured update.
+    Keep it as an attribute of your agent, and the trainer updates it as the run goes on.
 
     Args:
-        name: The setting's, for errors.
-        into: The tensor to keep the value in, if there is one already.
+        name: The name of the setting, which errors mention.
+        setting: A number, or a function from the progress (0 at the start, 1 at the end) to a number of at least 0.
+        device: The device of the tensor that holds a function's current value.
+        into: An existing scalar tensor to hold a function's value. None makes a new one.
+
+    Attributes:
+        value: The current value. For a number it is a float. For a function it is a scalar tensor that changes in
+            place, so that the change reaches an update that is captured in a CUDA graph.
     """
 
     def __init__(self, name: str, setting: float | Schedule, device: torch.device, into: Tensor | None = None) -> None:
@@ -64,12 +70,28 @@ def first_value(name: str, setting: float | Schedule) -> float:
 
 
 def linear(start: float, end: float, duration: float, now: float) -> float:
-    """From `start` at 0 to `end` at `duration`, and `end` from then on."""
+    """The current value of a linear schedule.
+
+    Args:
+        start: The value when `now` is 0.
+        end: The value when `now` reaches `duration`, and from then on.
+        duration: How long the change takes, in any unit, such as steps.
+        now: The current time, in the same unit.
+    """
     return end if now >= duration else start + (end - start) * now / duration
 
 
 def updates_due(clock: Clock, learning_starts: int, updates_per_step: float) -> range:
-    """The numbers, counted from 0, of the updates that the clock's latest steps have earned."""
+    """Work out which updates an off-policy agent should make after the latest batch of steps.
+
+    Args:
+        clock: The counts of steps before and after that batch, as the agent's `due` is given them.
+        learning_starts: How many steps pass before updates begin.
+        updates_per_step: How many updates each later step earns. 0.25 means one update every four steps.
+
+    Returns:
+        The numbers of the updates that are due, counted from 0 over the whole run. The range is empty if none is.
+    """
     earned_before = max(0, clock.previous - learning_starts) * updates_per_step
     earned_now = max(0, clock.steps - learning_starts) * updates_per_step
     return range(int(earned_before + 1e-9), int(earned_now + 1e-9))

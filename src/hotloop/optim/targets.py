@@ -14,7 +14,11 @@ _STATISTICS = "running_mean", "running_var", "._u", "._v", "weight_u", "weight_v
 
 
 def frozen_copy(network: Network) -> Network:
-    """A copy that learns nothing, and that a trainer therefore keeps in `eval()` mode."""
+    """Make a target network: a deep copy that needs no gradients, which a trainer therefore keeps in `eval()` mode.
+
+    Args:
+        network: The module to copy. It is not changed.
+    """
     return copy.deepcopy(network).requires_grad_(False)
 
 
@@ -25,12 +29,13 @@ def learning_copy(network: Network) -> Network:
 
 @torch.no_grad()
 def polyak_update(follower: nn.Module, leader: nn.Module, tau: float | Tensor = 1.0) -> None:
-    """Move a copy towards its original (Lillicrap et al., 2016).
+    """Move a target network towards the network that it was copied from, in place (Lillicrap et al., 2016).
 
     Args:
-        follower: The copy, whose weights and running statistics change.
-        leader: The original.
-        tau: The fraction of the way to go. 1 copies. A scalar tensor may change between the launches of a graph.
+        follower: The target network, whose weights and running statistics change.
+        leader: The network that learns, with the same architecture.
+        tau: The fraction of the way to move, so 1 copies. Give a scalar tensor if it must change between the launches
+            of a CUDA graph.
     """
     pairs = [
         (own, other) for own, other in zip(_followed(follower), _followed(leader), strict=True) if own is not other

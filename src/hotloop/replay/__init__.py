@@ -1,4 +1,4 @@
-"""Memories on the device: one store with its samplers and windows, the replays made of them, and rollouts."""
+"""Storage on the device: one store with its samplers and windows, the replays made of them, and rollouts."""
 
 from hotloop.replay.chunks import ChunkReplay
 from hotloop.replay.hindsight import Hindsight

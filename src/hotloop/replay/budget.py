@@ -1,4 +1,4 @@
-"""The memory pre-flight, in exact integers and before any allocation."""
+"""Checking that a capacity fits in memory, in exact integers and before anything is allocated."""
 
 import gc
 from collections.abc import Callable

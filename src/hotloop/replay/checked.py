@@ -47,20 +47,31 @@ class CheckedReplay(DeviceModule, ABC):
         """Which of these slots hold a row."""
 
     def can_sample(self, batch_size: int) -> bool:
-        """Advice only: sampling is with replacement, so one row is enough."""
+        """Whether the replay holds at least a batch of rows. This waits for the device.
+
+        It is only advice: sampling is with replacement, so it works as soon as there is one row.
+
+        Args:
+            batch_size: The number of rows that you mean to sample.
+        """
         return len(self) >= batch_size
 
     @property
     def beta(self) -> float:
+        """The current exponent of the importance weights. Reading it waits for the device."""
         return float(self.current_beta)
 
     def step(self) -> None:
-        """Move beta one step towards `beta_max`."""
+        """Anneal beta by one step. It goes linearly from `beta_start` to `beta_max` in `beta_steps` calls."""
         progress = (self.beta_clock.add_(1) / self.beta_steps).clamp_(max=1)
         self.current_beta.copy_(progress.mul_(self.beta_max - self.beta_start).add_(self.beta_start))
 
     def check(self) -> None:
-        """Raise what was skipped and counted on the device. Only a captured loop needs to call this."""
+        """Raise an error if anything has been skipped since the last check, such as a NaN TD error or a bad index.
+
+        Inside a CUDA graph nothing can raise, so a captured loop should call this now and then. It waits for the
+        device.
+        """
         check_faults(self)
 
     def _require_rows(self, batch_size: int) -> None:

@@ -22,15 +22,19 @@ _DROPPED = "starts", "online.leaves", "online.sums", "online.largest", "online.c
 
 
 class ChunkReplay(DeviceModule):
-    """The run's dataset, which is never overwritten, beside a ring of `capacity` online transitions.
+    """A replay for an agent that learns from action chunks. It draws uniformly from the run's dataset and its steps.
 
-    A window never crosses an episode's end, the ring's write position, or from the one store into the other.
+    The dataset is never overwritten. A chunk never crosses an episode's end or the write position.
 
     Args:
-        chunk: Steps in each window.
-        gamma: The discount per step within it.
-        dataset_share: The dataset's share of each batch. With None, every transition is as likely as any other.
-        history: Above 1, observations are [batch, history, ...]: the latest ones of the episode, oldest first.
+        capacity: How many online steps it holds, over all the environments.
+        spec: The observation and action spaces, as the algorithm's `build` is given them.
+        run: The device, the seed, the number of environments and any dataset, as `build` is given them.
+        chunk: How many consecutive steps each chunk has.
+        gamma: The discount per step within a chunk.
+        dataset_share: The dataset's share of each batch, from 0 to 1. With None, every transition is equally likely.
+        history: How many observations each row has. Above 1, they are `[batch, history, ...]`: the latest ones of the
+            episode, oldest first.
     """
 
     former_names: ClassVar = {"offline": "dataset.fields", "online.rng": "online_rng"}
@@ -60,6 +64,11 @@ class ChunkReplay(DeviceModule):
             self.mixture = Mixture(self.dataset_sampler, self.online_sampler, dataset_share)
 
     def store(self, step: Step) -> None:
+        """Store one step of every environment.
+
+        Args:
+            step: One step of every environment, as the trainer gives it to the agent's `observe`.
+        """
         if self.online is None:
             raise SettingError(
                 "This agent keeps no steps: its run has no environment, or it only imitates. "
@@ -69,6 +78,7 @@ class ChunkReplay(DeviceModule):
         self.online.add(now, successor, step.reward, step.terminated, step.truncated, step.valid)
 
     def interrupt(self) -> None:
+        """End all the running episodes, as if they had been truncated."""
         if self.online is not None:
             self.online.interrupt()
 
@@ -80,11 +90,20 @@ class ChunkReplay(DeviceModule):
         return obs, store.lanes.rewards, store.lanes.flags != 0
 
     def draw_offline(self, batch_size: int) -> Chunks:
+        """Draw a batch from the dataset alone, for pretraining.
+
+        Args:
+            batch_size: How many chunks to draw.
+        """
         assert self.dataset is not None
         return self._read(self.dataset, self.dataset_sampler.draw(batch_size))
 
     def draw(self, batch_size: int) -> Chunks:
-        """From whichever of the two stores there are."""
+        """Draw a batch from the dataset and the online steps, or from whichever of them the run has.
+
+        Args:
+            batch_size: How many chunks to draw.
+        """
         if self.online is None:
             return self.draw_offline(batch_size)
         if self.dataset is None:

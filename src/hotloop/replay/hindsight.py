@@ -28,16 +28,22 @@ _ROUNDING_ACCIDENTS = 2  # steps that may lie so near a threshold that float32 p
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class Hindsight(Checked):
-    """How goals are relabelled when a batch is drawn."""
+    """The settings of hindsight experience replay: how goals are relabelled when a batch is drawn."""
 
     strategy: Literal["future", "final", "episode"] = "future"
-    """The new goal is what was achieved after this step or a later one, after the last one, or after any one."""
+    """Which achieved goal of the same episode becomes the new goal: that of this step or a later one ("future"), that
+    of the last step ("final"), or that of any step ("episode").
+    """
     share: Fraction = 0.8
     """The share of each batch that is relabelled."""
     reward: GoalFunction | None = None
-    """From tensors of achieved and desired goals to rewards [rows]. None takes the environment's compute_reward."""
+    """A function from tensors of achieved and desired goals, each `[rows, ...]`, to the rewards, `[rows]`. None takes
+    the environment's `compute_reward`.
+    """
     terminated: GoalFunction | None = None
-    """From the same to whether the goal ends the episode. None takes the environment's compute_terminated."""
+    """A function from the same two tensors to whether the goal ends the episode, bool `[rows]`. None takes the
+    environment's `compute_terminated`.
+    """
 
 
 def require_goal_keys(space: gym.Space) -> None:

@@ -19,24 +19,44 @@ from hotloop.trees import Tree, tree_leaves, tree_map
 
 
 class Sample(NamedTuple):
+    """A batch from a `PrioritizedReplay`.
+
+    Args:
+        data: The rows of each field by its name, with a first axis of `batch_size`.
+        indices: The slot that each row came from, int64 `[batch_size]`.
+        weights: The importance weights, `[batch_size]`. They are above 0, and the largest is 1.
+        added: How many rows the replay had been given when the batch was drawn. From this, `update_priorities` tells
+            which rows have been overwritten since.
+    """
+
     data: dict[str, Tree]
-    indices: Tensor  # slots
-    weights: Tensor  # in (0, 1], and the largest is 1
-    added: Tensor  # the replay's row counter at the time, which tells what has been overwritten since
+    indices: Tensor
+    weights: Tensor
+    added: Tensor
 
 
 class PrioritizedReplay(CheckedReplay):
-    """A ring of rows shaped like `example`, on one device. Every method but `len` can be captured.
+    """A prioritised replay buffer (Schaul et al., 2016) for rows with any named fields, on one device.
 
-    Its rows belong to no episode, so it needs only a store's fields and a sampler's priorities.
+    The rows are independent of each other: for n-step returns or frame stacks, use `TransitionReplay`. `add`, `sample`,
+    `update_priorities` and `step` can be captured in a CUDA graph.
 
     Args:
-        capacity: How many rows it holds.
-        example: One row of each named field.
-        alpha: A row is drawn in proportion to (|TD error| + `epsilon`) ** `alpha`.
-        beta_start: The exponent of the importance weights, which `beta_steps` calls of `step` take to `beta_max`.
-        max_bytes: Limits the memory below what is free.
-        max_halvings: How often a capacity that does not fit is halved, with a warning, before it is refused.
+        capacity: How many rows it holds. After that, new rows overwrite the oldest.
+        example: One row of each field, without a batch axis, which sets the shapes and dtypes. An example is `{"obs":
+            torch.zeros(4), "action": torch.tensor(0)}`. A field may itself be a dict.
+        alpha: The exponent of the priorities. A row is drawn in proportion to `(abs(td_error) + epsilon) ** alpha`.
+        beta_start: The first exponent of the importance weights, from 0 (no correction) to 1 (full correction).
+        beta_max: The last exponent of the importance weights.
+        beta_steps: How many calls of `step` take the exponent from `beta_start` to `beta_max`.
+        epsilon: Added to each absolute TD error, so that every row can still be drawn.
+        max_bytes: A limit on the replay's memory, in bytes. The device's free memory is always a limit too.
+        max_halvings: How many times a capacity that does not fit may be halved, with a warning, before it is refused.
+        device: Where the replay lives. "auto" takes a GPU if there is one.
+        seed: Seeds the replay's own random generator. None takes a random seed.
+
+    Attributes:
+        capacity: The capacity in use, which is less than was asked for if it had to be halved.
     """
 
     added: Tensor
@@ -74,7 +94,12 @@ class PrioritizedReplay(CheckedReplay):
         return min(int(self.added), self.capacity)
 
     def add(self, rows: Mapping[str, Any]) -> None:
-        """Store any number of rows over the oldest ones, at the largest priority seen so far."""
+        """Store any number of rows, with the largest priority seen so far.
+
+        Args:
+            rows: A dict with exactly the fields of `example`. Each is a tensor or an array, `[rows, ...]`, so a single
+                row needs a first axis too.
+        """
         tensors, count = checked_rows(self.example, rows, self.device)
         if count == 0:
             return
@@ -85,7 +110,11 @@ class PrioritizedReplay(CheckedReplay):
         self.added.add_(count)
 
     def sample(self, batch_size: int) -> Sample:
-        """A stratified sample, with replacement."""
+        """Draw a batch. Sampling is stratified, and with replacement.
+
+        Args:
+            batch_size: How many rows to draw.
+        """
         self._require_rows(batch_size)
         sampler = self.sampler
         if self._direct is not None and is_unwatched():
@@ -98,10 +127,14 @@ class PrioritizedReplay(CheckedReplay):
         return sample
 
     def update_priorities(self, sample: Sample | Any, td_errors: Any) -> None:
-        """Set priorities from TD errors. Of repeated rows the largest wins.
+        """Set the priorities of rows from their TD errors. If a row comes twice, its larger priority wins.
 
-        Given a sample, this skips the rows overwritten since and reads nothing on the host. Plain
-        indices are checked first, which waits for the device.
+        Args:
+            sample: The result of `sample`, or slots of your own, `[rows]`. Given the sample, rows that have been
+                overwritten since are skipped, and nothing waits for the device. Plain slots are checked first, which
+                does wait.
+            td_errors: One error for each row, `[rows]` or `[rows, 1]`. The sign is ignored. A row whose error is NaN or
+                infinite keeps its priority, and `NonFiniteError` is raised, on a GPU a call or two later.
         """
         sampler, is_sample = self.sampler, isinstance(sample, Sample)
         indices = sample.indices.contiguous() if is_sample else self._checked_indices(sample)

@@ -26,7 +26,7 @@ def rearranged(heads: Tensor, flags: Tensor, lanes: int, length: int, room: int)
     times = heads[:, None] + torch.arange(1 - kept, 1)
     slots = torch.arange(len(heads))[:, None] * old_length + times % old_length
     live = flags[slots] != 0
-    holds_successor = live.roll(1, 1)  # the slot at a write position is never live, so nothing wraps round
+    holds_successor = live.roll(1, 1)  # the slot at a write position is never live, so nothing wraps around
     sources = slots[live | holds_successor][-lanes * room :]
 
     piece = min(room, max(_SHORTEST_PIECE, math.ceil(len(sources) / lanes)))

@@ -12,7 +12,18 @@ from hotloop.trees import Tree
 
 
 class Rollout(DeviceModule):
-    """The latest `steps` steps of `num_envs` environments: `rows` is the example as [steps * num_envs, ...]."""
+    """Storage for an on-policy agent: the latest `steps` steps of `num_envs` environments.
+
+    Args:
+        steps: How many steps of each environment it holds.
+        num_envs: How many environments add a row at each step.
+        example: One row of all that is stored, without a batch axis: a tensor, or a dict or a tuple of tensors.
+        device: The device that holds it.
+
+    Attributes:
+        rows: The stored steps in the structure of `example`, each tensor `[steps * num_envs, ...]`. Step `t` of
+            environment `i` is in row `t * num_envs + i`.
+    """
 
     cursor: Tensor  # the rows that the next step goes into
 
@@ -25,6 +36,11 @@ class Rollout(DeviceModule):
         self.register_buffer("cursor", torch.arange(num_envs, device=device))
 
     def add(self, step: Tree) -> None:
+        """Store one step of every environment. Once it is full, writing starts again at the first row.
+
+        Args:
+            step: The tensors in the structure of `example`, each `[num_envs, ...]`.
+        """
         write_and_advance(self.rows, self.cursor, self.size, step)
 
     def seek(self, steps: int) -> None:

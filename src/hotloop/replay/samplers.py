@@ -17,14 +17,25 @@ from hotloop.trees import Tree, tree_map
 
 
 class Draw(NamedTuple):
-    indices: Tensor  # int64 [rows]: slots
-    weights: Tensor  # float32 [rows]: importance weights, of which the largest is 1
+    """The slots that a sampler has chosen.
+
+    Args:
+        indices: The slots of the store, int64 `[rows]`.
+        weights: The importance weights, float32 `[rows]`. The largest is 1.
+    """
+
+    indices: Tensor
+    weights: Tensor
 
 
 class Uniform(DeviceModule):
-    """Every transition of `store` is as likely as any other. It keeps no tree, nor any other state.
+    """A sampler for which every transition of a store is equally likely. It keeps no state.
 
     Draws from a replay are stratified, and so come in the order of their slots. Those from a dataset are independent.
+
+    Args:
+        store: The store to draw from.
+        generator: The source of random numbers, on the store's device. None takes torch's global generator.
     """
 
     def __init__(self, store: Store, generator: torch.Generator | None = None) -> None:
@@ -33,6 +44,11 @@ class Uniform(DeviceModule):
         self.generator, self.empty_draw = generator, _empty_draw_fault(store.device)
 
     def draw(self, rows: int) -> Draw:
+        """Choose slots, with replacement.
+
+        Args:
+            rows: How many slots to choose.
+        """
         store: Store = vars(self)["store"]
         if isinstance(store, FrozenStore):
             return Draw(store.draw(rows, self.generator), torch.ones(rows, device=store.device))
@@ -67,11 +83,22 @@ class Priorities(DeviceModule):
         )
 
     def draw(self, rows: int) -> Draw:
+        """Choose slots, with replacement.
+
+        Args:
+            rows: How many slots to choose.
+        """
         uniforms = torch.rand(rows, dtype=torch.float64, device=self.beta.device, generator=self.generator)
         return Draw(*self.kernels.draw(self.sum_tree, uniforms, self.beta, self.empty_draw.count))
 
     def update(self, indices: Tensor, td_errors: Tensor, stale: Overwritten | None = None) -> None:
-        """Set the priorities of the slots `indices` [rows]. An index of -1 is skipped, as are the `stale` slots."""
+        """Set the priorities of slots from their TD errors. If a slot comes twice, its larger priority wins.
+
+        Args:
+            indices: The slots, int64 `[rows]`. An index of -1 is skipped.
+            td_errors: One error for each slot, float32 `[rows]`. The sign is ignored.
+            stale: The slots that have been overwritten since they were drawn, which are skipped. None skips none.
+        """
         if indices.numel():
             stale = stale or self.nothing_stale
             self.kernels.write(self.sum_tree, indices, td_errors, self.shaping, stale, self.bad_priority.count)
@@ -86,7 +113,18 @@ class Priorities(DeviceModule):
 
 
 class Prioritized(Priorities):
-    """Priorities for the transitions of `store`, each of which arrives with the largest priority seen so far."""
+    """A sampler that draws a store's transitions by priority (Schaul et al., 2016). Draws are stratified.
+
+    Each new transition gets the largest priority seen so far. A store can have only one such sampler.
+
+    Args:
+        store: The store to draw from.
+        generator: The source of random numbers, on the store's device. None takes torch's global generator.
+        alpha: The exponent of the priorities. A slot is drawn in proportion to `(abs(td_error) + epsilon) ** alpha`.
+        beta: The exponent of the importance weights. To anneal it, give a scalar tensor on the store's device, and
+            change that in place.
+        epsilon: Added to each absolute TD error, so that every slot can still be drawn.
+    """
 
     def __init__(
         self,
@@ -120,7 +158,17 @@ class Mixture:
         self.dataset, self.online, self.share = dataset, online, share
 
     def read(self, rows: int, from_dataset: Callable[[Draw], Tree], from_online: Callable[[Draw], Tree]) -> Tree:
-        """One batch from two functions, which each read their own store, and give trees of the same form."""
+        """Draw one batch from the two stores.
+
+        Args:
+            rows: How many rows the batch has.
+            from_dataset: A function that reads a `Draw` from the dataset's store. It gives a tensor, or a dict or a
+                tuple of tensors, with one row for each slot.
+            from_online: The same for the replay's store. Its result must have the same structure.
+
+        Returns:
+            The rows of both, in that structure. With a fixed `share`, the replay's rows come first.
+        """
         if self.share is not None:
             offline_rows = round(self.share * rows)
             sources = (from_online, self.online, rows - offline_rows), (from_dataset, self.dataset, offline_rows)

@@ -25,35 +25,49 @@ _ROWS_AT_ONCE = 4096  # bounds the memory that moving images takes
 
 
 class Window(NamedTuple):
-    """Consecutive slots of a store, round each of some rows. Fields are read only when asked for."""
+    """Consecutive slots of a store around each row of a batch, as `Store.window` gives them.
+
+    It holds no observations or actions. Read those with `store.take`.
+
+    Args:
+        store: The store that the slots belong to.
+        history: The slots up to and including each row's own, `[rows, before + 1]`. The episode's first slot stands in
+            for any earlier ones.
+        slots: The slots from each row's own onwards, `[rows, after + 1]`. They may run past the episode's end, which
+            `valid` shows.
+        reward: The reward of each step from the row's own onwards, `[rows, after]`.
+        live: Whether each of those slots holds a transition, bool `[rows, after]`.
+        terminal: Whether each of those steps terminated its episode, bool `[rows, after]`.
+    """
 
     store: "Store"
-    history: Tensor  # [rows, before + 1]: up to the row's own slot; the episode's first stands in for earlier ones
-    slots: Tensor  # [rows, after + 1]: from the row's own slot on
-    reward: Tensor  # [rows, after], like the next two
-    live: Tensor  # bool: whether the slot holds a transition
-    terminal: Tensor  # bool: whether nothing is bootstrapped after it
+    history: Tensor
+    slots: Tensor
+    reward: Tensor
+    live: Tensor
+    terminal: Tensor
 
     @property
     def valid(self) -> Tensor:
-        """bool [rows, after]: the steps that belong to the row's episode, up to its first termination."""
+        """Which steps belong to the row's episode, up to its first termination, bool `[rows, after]`."""
         follows_termination = self.terminal.cumsum(1) > self.terminal
         return (~self.live | follows_termination).cumsum(1) == 0
 
 
 class Store(DeviceModule):
-    """One ring of `length` slots, called a lane, for each environment.
+    """The storage of transitions: one ring buffer, called a lane, for each environment.
 
-    A slot that is live holds a transition, whose successor observation is in the next slot. So each observation is
-    stored once, and an episode's final observation takes a slot of its own, which is not live.
+    A slot that is live holds a transition, whose next observation is in the next slot. So each observation is stored
+    once, and an episode's final observation takes a slot of its own, which is not live.
 
     Args:
         example: One row of each named field, such as `{"obs": torch.zeros(4), "action": torch.tensor(0)}`.
         lanes: How many environments write into it.
-        length: Slots in each lane.
-        device: Where it lives.
-        history: The most observations that a window reads up to its row. That many slots ahead of each lane's write
-            position are not live, since their earlier observations are about to be overwritten.
+        length: How many slots each lane has.
+        device: The device that holds it.
+        history: The most observations that a window will read up to its row, such as the size of a frame stack. That
+            many slots ahead of each lane's write position are not live, since their earlier observations are about to
+            be overwritten.
     """
 
     episodes: EpisodeIndex | None = None
@@ -72,9 +86,14 @@ class Store(DeviceModule):
 
     @staticmethod
     def from_dataset(dataset: Offline, device: torch.device, *, copy: bool = True) -> "FrozenStore":
-        """A store that is only read. Without `copy`, it may share the dataset's memory.
+        """Make a read-only store with the fields `obs` and `action`. `take`, `window` and `Uniform` work on it as
+        usual.
 
-        Images that the dataset has left on disk are streamed. `take`, `window` and the samplers work as ever.
+        Args:
+            dataset: The recorded transitions, as an agent has them in `run.dataset`. Images that the dataset has left
+                on disk are streamed.
+            device: The device that holds the store.
+            copy: Whether to copy the observations and actions. With False, the store may share the dataset's memory.
         """
         return StreamedStore(dataset, device, copy) if on_disk(dataset.obs) else FrozenStore(dataset, device, copy)
 
@@ -91,15 +110,17 @@ class Store(DeviceModule):
         truncated: Tensor,
         valid: Tensor,
     ) -> None:
-        """Store one step of every lane. Each tensor has one row for each lane.
+        """Store one step of every lane. Each tensor is on the store's device, and has one row for each lane.
 
         Args:
-            now: The fields of the step's own slot, such as its observation and action.
-            successor: Those of the next slot, such as the observation that the step led to.
-            reward: float32. A step whose reward is not finite is left out, and counted in `bad_reward`.
-            terminated: bool.
-            truncated: bool.
-            valid: bool. Other rows are not stored. If one is also truncated, its lane's episode is cut before it.
+            now: The fields to write into the step's own slot, such as its observation and action.
+            successor: The fields to write into the next slot, such as the observation that the step led to.
+            reward: The rewards, float32 `[lanes]`. A step whose reward is not finite is left out, and counted in
+                `bad_reward`.
+            terminated: Whether the task ended, so that nothing is bootstrapped, bool `[lanes]`.
+            truncated: Whether the episode was cut short, as by a time limit, bool `[lanes]`.
+            valid: Which rows to store, bool `[lanes]`. A row that is truncated and not valid ends its lane's episode at
+                the step before.
         """
         ending = Ending(reward.contiguous(), terminated.contiguous(), truncated.contiguous(), valid.contiguous())
         slots, next_slots = self.kernels.append(self.lanes, self.sum_tree, ending, self.history, self.bad_reward.count)
@@ -109,7 +130,11 @@ class Store(DeviceModule):
             self.episodes.add(slots)
 
     def interrupt(self, lanes: Tensor | None = None) -> None:
-        """End the running episodes, or those where `lanes` is set, as if they had been truncated."""
+        """End running episodes as if they had been truncated.
+
+        Args:
+            lanes: Which lanes' episodes to end, bool `[lanes]`. None ends them all.
+        """
         running = self.lanes.ages[self.head_slots()] > 0
         ended = running if lanes is None else running & lanes
         self.lanes.heads.add_(ended)
@@ -117,13 +142,27 @@ class Store(DeviceModule):
         self.lanes.ages[heads] = torch.where(ended, 0, self.lanes.ages[heads])
 
     def take(self, name: str, slots: Tensor) -> Tree:
-        """Copies of one field at `slots`, which may have any shape."""
+        """Read one field.
+
+        Args:
+            name: The field's key in `example`, such as "obs".
+            slots: The slots to read, as an int64 tensor of any shape.
+
+        Returns:
+            A copy of the field at those slots, `[*slots.shape, ...]`.
+        """
         if slots.dim() == 1:
             return self.kernels.take(self.fields.tensors[name], slots.contiguous())
         return tree_map(lambda x: x.unflatten(0, slots.shape), self.take(name, slots.flatten()))
 
     def window(self, indices: Tensor, *, before: int = 0, after: int = 0) -> Window:
-        """From `before` steps before each of the slots `indices` [rows], to `after` steps after it."""
+        """Find the steps around some slots, for `n_step`, `frame_stack`, `action_chunk` or `relabel`.
+
+        Args:
+            indices: The slots that a sampler has drawn, int64 `[rows]`.
+            before: How many earlier steps to include. A stack of 4 frames needs 3. Keep it below the store's `history`.
+            after: How many steps to include from each slot onwards, its own among them. A 3-step return needs 3.
+        """
         history = slots = indices[:, None]
         if before:
             back = torch.minimum(torch.arange(before, -1, -1, device=self.device), self.lanes.ages[history])

@@ -28,7 +28,7 @@ _MOST_BEFORE, _MOST_AFTER = 32, 128
 
 
 class Piece(NamedTuple):
-    """An episode, or a part of a long one. The frames round a part come with it, so its windows are the episode's."""
+    """An episode, or a part of a long one. Frames around a part come with it, so its windows are the episode's."""
 
     start: int
     stop: int

@@ -27,17 +27,30 @@ MAX_N_STEP = 1000
 
 
 class Transitions(NamedTuple):
-    """The learning target is `reward + discount * value(next_obs)`."""
+    """A batch from a `TransitionReplay`. The learning target is `reward + discount * value(next_obs)`.
+
+    Args:
+        obs: The observations, `[batch, ...]`, or `[batch, frame_stack, ...]` if frames are stacked.
+        action: The actions that were taken, `[batch, ...]`.
+        reward: The discounted sum of up to `n_step` rewards, `[batch]`.
+        next_obs: The observations after those steps, shaped like `obs`.
+        discount: `gamma` to the power of the number of those steps, or 0 after a termination, `[batch]`.
+        next_legal: Which actions are legal at `next_obs`, bool `[batch, actions]`. None unless the replay is `masked`.
+        indices: The slot of each row, or -1 for a row of the dataset, int64 `[batch]`.
+        weights: The importance weights, `[batch]`. Without priorities they are all 1.
+        heads: Each environment's write position when the batch was drawn. From this, `update_priorities` tells which
+            rows have been overwritten since. None in a batch from `draw`.
+    """
 
     obs: Tree
     action: Tree
-    reward: Tensor  # discounted over up to n steps
+    reward: Tensor
     next_obs: Tree
-    discount: Tensor  # gamma ** steps, or 0 after a termination
+    discount: Tensor
     next_legal: Tensor | None
-    indices: Tensor  # slots, or -1 for a row of the dataset
+    indices: Tensor
     weights: Tensor
-    heads: Tensor | None = None  # where each environment was writing, which tells what is overwritten since
+    heads: Tensor | None = None
 
     @property
     def data(self) -> dict[str, Tree]:
@@ -46,21 +59,42 @@ class Transitions(NamedTuple):
 
 
 class TransitionReplay(CheckedReplay):
-    """A `Store` with a sampler. n-step returns and frame stacks are built when sampling.
+    """A replay buffer for the steps of parallel environments, as DQN and SAC use it.
 
-    Neither ever crosses the end of an episode or the write position. Each finished episode takes one of the
-    `capacity` slots for its final observation. `PrioritizedReplay` describes the arguments on priorities and memory.
+    Each observation is stored once. n-step returns and frame stacks are built when sampling, and never cross the end of
+    an episode or the write position.
 
     Args:
+        capacity: How many slots it has, over all the environments. A step takes one, and each finished episode takes
+            one more for its final observation.
+        observation_space: The space of one environment's observations. uint8 is stored as uint8, categories as int64,
+            and all else as float32.
+        action_space: The space of one environment's actions.
         num_envs: How many environments add a row at each step.
-        n_step: Rewards that are summed, with the discount `gamma`, before bootstrapping.
-        frame_stack: Above 1, sampled observations are [batch, frame_stack, ...], oldest first, and an episode's
-            first frame stands in for earlier ones.
-        prioritized: False samples uniformly, with weights of 1, and keeps no tree.
-        masked: Whether `add` takes the legal actions after each step.
-        dataset: Gives the share `dataset_share` of each batch. An agent has it as `run.dataset`.
-        hindsight: Relabels goals when sampling. `goals`, which an agent has as `run.goals`, supplies the
-            environment's own functions.
+        n_step: How many rewards are summed before bootstrapping, up to 1,000.
+        gamma: The discount per step.
+        frame_stack: How many observations are stacked, up to 255. Above 1, sampled observations are `[batch,
+            frame_stack, ...]`, oldest first, and an episode's first frame stands in for earlier ones.
+        prioritized: Whether to sample by priority. False samples uniformly, with weights of 1.
+        masked: Whether `add` takes the legal actions after each step, as `next_legal`.
+        alpha: The exponent of the priorities. A row is drawn in proportion to `(abs(td_error) + epsilon) ** alpha`.
+        beta_start: The first exponent of the importance weights, from 0 (no correction) to 1 (full correction).
+        beta_max: The last exponent of the importance weights.
+        beta_steps: How many calls of `step` take the exponent from `beta_start` to `beta_max`.
+        epsilon: Added to each absolute TD error, so that every row can still be drawn.
+        max_bytes: A limit on the replay's memory, in bytes. The device's free memory is always a limit too.
+        max_halvings: How many times a capacity that does not fit may be halved, with a warning, before it is refused.
+        dataset: Recorded transitions to mix into each batch, as an agent has them in `run.dataset`. None mixes in
+            nothing.
+        dataset_share: The share of each batch that comes from the dataset, from 0 to 1.
+        hindsight: How to relabel goals when sampling. None does not relabel.
+        goals: The environment's own goal functions for `hindsight`, as an agent has them in `run.goals`. With None,
+            `hindsight` must have its own `reward`.
+        device: Where the replay lives. "auto" takes a GPU if there is one.
+        seed: Seeds the replay's own random generator. None takes a random seed.
+
+    Attributes:
+        capacity: The capacity in use, which is less than was asked for if it had to be halved.
     """
 
     former_names: ClassVar = CheckedReplay.former_names | {
@@ -143,10 +177,22 @@ class TransitionReplay(CheckedReplay):
         *,
         next_legal: Any = None,
     ) -> None:
-        """Store one step of every environment. Each argument has `num_envs` rows, as tensors or arrays.
+        """Store one step of every environment. Each argument is a tensor or an array with `num_envs` rows.
 
-        `next_obs` is the true successor, also at an episode's end. Rows that are not `valid` are ignored. An `obs`
-        that differs from its environment's last `next_obs` begins a new episode, as after a truncation.
+        Args:
+            obs: The observations that were acted on, `[num_envs, ...]`. One that differs from its environment's last
+                `next_obs` begins a new episode, as after a truncation.
+            action: The actions that were taken, `[num_envs, ...]`.
+            reward: The rewards, `[num_envs]`. A step whose reward is NaN or infinite is left out, and `NonFiniteError`
+                is raised, on a GPU a call or two later.
+            next_obs: The observations that the actions led to. At an episode's end this is its final observation, not
+                the first of the next episode.
+            terminated: Whether the task ended, so that nothing is bootstrapped, bool `[num_envs]`.
+            truncated: Whether the episode was cut short, as by a time limit, bool `[num_envs]`.
+            valid: Which rows are real transitions, bool `[num_envs]`. The others, such as the step that an autoreset
+                takes, are ignored. None means all of them.
+            next_legal: Which actions are legal at `next_obs`, bool `[num_envs, actions]`. Give it if, and only if, the
+                replay is `masked`.
         """
         if valid is None:
             valid = torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
@@ -172,24 +218,47 @@ class TransitionReplay(CheckedReplay):
         valid: Tensor,
         next_legal: Tensor | None = None,
     ) -> None:
-        """`add` without its checks, for device tensors of the right dtypes that continue each episode.
+        """`add` without its checks and conversions. Each tensor must be on the replay's device, in the stored dtype.
 
-        A row that is truncated and not valid, as a trainer's dropped step is, cuts its episode before it.
+        Args:
+            obs: The observations that were acted on, `[num_envs, ...]`. Within an episode, each must be its
+                environment's last `next_obs`.
+            action: The actions that were taken, `[num_envs, ...]`.
+            reward: The rewards, float32 `[num_envs]`.
+            next_obs: The observations that the actions led to, which at an episode's end are the final ones.
+            terminated: Whether the task ended, bool `[num_envs]`.
+            truncated: Whether the episode was cut short, bool `[num_envs]`.
+            valid: Which rows to store, bool `[num_envs]`. A row that is truncated and not valid, as a step that the
+                trainer has dropped is, ends its episode at the step before.
+            next_legal: Which actions are legal at `next_obs`, bool `[num_envs, actions]`. None unless the replay is
+                `masked`.
         """
         successor = {"obs": next_obs, "next_legal": next_legal} if self.masked else {"obs": next_obs}
         self.online.add({"obs": obs, "action": action}, successor, reward, terminated, truncated, valid)
 
     def observe(self, step: Step) -> None:
-        """`store` for the step that an agent is given."""
+        """Call `store` with the fields of a `Step`.
+
+        Args:
+            step: One step of every environment, as the trainer gives it to the agent's `observe`.
+        """
         ending = step.terminated, step.truncated, step.valid
         self.store(step.obs, step.action, step.reward, step.next_obs, *ending, next_legal=step.next_legal)
 
     def interrupt(self, envs: Tensor | None = None) -> None:
-        """End the running episodes, or those where `envs` is set, as if they had been truncated."""
+        """End running episodes as if they had been truncated, such as when you reset the environments early.
+
+        Args:
+            envs: Which environments' episodes to end, bool `[num_envs]`. None ends them all.
+        """
         self.online.interrupt(envs)
 
     def sample(self, batch_size: int) -> Transitions:
-        """A stratified sample, with replacement."""
+        """Draw a batch. Sampling is stratified, and with replacement.
+
+        Args:
+            batch_size: How many transitions to draw.
+        """
         self._require_rows(batch_size)
         batch = self._draw(batch_size)
         if not self.epsilon:
@@ -197,11 +266,19 @@ class TransitionReplay(CheckedReplay):
         return batch._replace(heads=self.online.lanes.heads.clone())
 
     def draw(self, batch_size: int) -> Transitions:
-        """`sample` without its checks, for an update that writes priorities back before the next `add`."""
+        """`sample` without its checks, for an update that writes its priorities back before the next step is stored.
+
+        Args:
+            batch_size: How many transitions to draw.
+        """
         return self._draw(batch_size) if self._drawn_ahead is None else self._drawn_ahead
 
     def draw_offline(self, batch_size: int) -> Transitions:
-        """`draw` from the dataset alone, for pretraining."""
+        """`draw` from the dataset alone, for pretraining.
+
+        Args:
+            batch_size: How many transitions to draw.
+        """
         return self._draw_offline(batch_size) if self._drawn_ahead is None else self._drawn_ahead
 
     def legal_actions(self, indices: Tensor) -> Tensor | None:
@@ -228,14 +305,29 @@ class TransitionReplay(CheckedReplay):
             yield self._draw_offline_ahead if offline else self._draw_ahead
 
     def update_priorities(self, sample: Transitions | Any, td_errors: Any) -> None:
-        """As `PrioritizedReplay.update_priorities`. Without `prioritized` it changes nothing."""
+        """Set the priorities of rows from their TD errors. If a row comes twice, its larger priority wins.
+
+        If the replay is not `prioritized`, this changes nothing.
+
+        Args:
+            sample: The result of `sample`, or slots of your own, `[rows]`. Given the sample, rows that have been
+                overwritten since are skipped, and nothing waits for the device. Plain slots are checked first, which
+                does wait.
+            td_errors: One error for each row, `[rows]` or `[rows, 1]`. The sign is ignored. A row whose error is NaN or
+                infinite keeps its priority, and `NonFiniteError` is raised, on a GPU a call or two later.
+        """
         indices = self._still_stored(sample) if isinstance(sample, Transitions) else self._checked_indices(sample)
         self.write_back(indices, self._checked_errors(td_errors, indices))
         if isinstance(self.sampler, Prioritized):
             self.sampler.bad_priority.poll()
 
     def write_back(self, indices: Tensor, td_errors: Tensor) -> None:
-        """`update_priorities` without its checks, for the indices of the latest `draw`."""
+        """`update_priorities` without its checks.
+
+        Args:
+            indices: The `indices` of the latest `draw`, int64 `[batch]`. An index of -1 is skipped.
+            td_errors: One error for each row, float32 `[batch]`, on the replay's device.
+        """
         if isinstance(self.sampler, Prioritized):
             self.sampler.update(indices, td_errors)
 

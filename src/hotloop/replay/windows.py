@@ -13,24 +13,42 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 
 class Chunks(NamedTuple):
-    """Windows of `chunk` steps. The critic's target is `reward + discount * value(next_obs)`."""
+    """A batch of action chunks, each made of `chunk` consecutive steps of one episode.
+
+    The critic's target is `reward + discount * value(next_obs)`.
+
+    Args:
+        obs: The observation at each chunk's first step, `[batch, ...]`.
+        action: The actions end to end, `[batch, chunk * action_size]`. Past an episode's end, the last one repeats.
+        reward: The discounted sum of the rewards of the valid steps, `[batch]`.
+        next_obs: The observation after the last valid step, shaped like `obs`.
+        discount: `gamma ** chunk`, or 0 after a termination, `[batch]`.
+        valid: Which steps belong to the chunk's episode, bool `[batch, chunk]`.
+        weight: The row's weight in a critic's loss, `[batch]`. It is 0 if the chunk was cut short by anything but a
+            termination, and otherwise 1.
+        indices: The slot of each chunk's first step, int64 `[batch]`.
+    """
 
     obs: Tree
-    action: Tree  # [batch, chunk * size], time first; past an episode's end the last action repeats
-    reward: Tensor  # discounted over the valid steps
-    next_obs: Tree  # the successor of the last valid step
-    discount: Tensor  # gamma ** chunk, or 0 after a termination
-    valid: Tensor  # bool [batch, chunk]: the steps that belong to the window's episode
-    weight: Tensor  # for the critic: 0 if the window was cut short by anything but a termination, else 1
-    indices: Tensor  # the slot of each window's first step
+    action: Tree
+    reward: Tensor
+    next_obs: Tree
+    discount: Tensor
+    valid: Tensor
+    weight: Tensor
+    indices: Tensor
 
 
 def n_step(window: Window, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The n-step return of each row, over as many steps of the window as its episode has.
+    """Compute the parts of an n-step target. A row whose episode ends sooner gets fewer steps.
+
+    Args:
+        window: The result of `store.window(slots, after=n)`.
+        gamma: The discount per step.
 
     Returns:
-        The discounted rewards; `gamma ** steps`, or 0 after a termination; and the slot to bootstrap from. Each is
-        [rows]. The kernel `look_ahead` gives the same in one launch.
+        Three tensors, each `[rows]`: the discounted sum of the rewards; the discount of the bootstrapped value, which
+        is `gamma ** steps`, or 0 after a termination; and the slot of the observation to bootstrap from.
     """
     valid = window.valid
     steps = valid.sum(1)
@@ -39,12 +57,24 @@ def n_step(window: Window, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def frame_stack(window: Window) -> Tree:
-    """The observations up to each row, [rows, frames, ...], oldest first."""
+    """Stack the observations that lead up to each row. An episode's first frame stands in for earlier ones.
+
+    Args:
+        window: The result of `store.window(slots, before=frames - 1)`, on a store with the field `obs`.
+
+    Returns:
+        The stacks, `[rows, frames, ...]`, oldest first.
+    """
     return window.store.take("obs", window.history)
 
 
 def action_chunk(window: Window, gamma: float) -> Chunks:
-    """Each row's actions over the whole window, as one long action with its reward (Li et al., 2025)."""
+    """Join each row's consecutive actions into one long action, with its reward (Li et al., 2025).
+
+    Args:
+        window: The result of `store.window(slots, after=chunk)`, on a store with the fields `obs` and `action`.
+        gamma: The discount per step.
+    """
     chunks, next_slots = chunk_without_observations(window, gamma)
     return chunks._replace(obs=window.store.take("obs", chunks.indices), next_obs=window.store.take("obs", next_slots))
 
@@ -88,15 +118,20 @@ def chunk_without_observations(
 def relabel(
     window: Window, goals: Tensor, reward_fn: GoalFunction, terminated_fn: GoalFunction | None = None
 ) -> Window:
-    """The window as it would have been, had each row pursued another goal (Andrychowicz et al., 2017).
+    """Give the window as it would have been if each row had pursued another goal (Andrychowicz et al., 2017).
 
-    An ending that the old goal caused becomes a truncation. Any other termination, such as a fall, stays.
+    A termination that the old goal caused becomes a truncation. Any other termination, such as a fall, stays.
 
     Args:
-        window: Of a store whose observations have the keys `achieved_goal` and `desired_goal`.
-        goals: [rows, ...].
-        reward_fn: From achieved and desired goals, each [n, ...], to the rewards [n].
-        terminated_fn: From the same to whether the goal ends the episode, [n]. None if no goal does.
+        window: The result of `store.window(slots, after=n)`, on a store whose `obs` has the keys `achieved_goal` and
+            `desired_goal`.
+        goals: The new goal of each row, `[rows, ...]`.
+        reward_fn: A function from achieved and desired goals, each `[count, ...]`, to the rewards, `[count]`.
+        terminated_fn: A function from the same to whether the goal ends the episode, bool `[count]`. None means that no
+            goal does.
+
+    Returns:
+        The window with new `reward` and `terminal`. The observations in the store keep their old goals.
     """
     obs, shape = window.store.fields.tensors["obs"], window.reward.shape
     achieved, new_goals = obs[ACHIEVED][window.slots[:, 1:].flatten()], goals.repeat_interleave(shape[1], 0)
