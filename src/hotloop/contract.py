@@ -1,4 +1,7 @@
-"""What the trainer and an agent may assume about each other. Everything here is in training units."""
+"""What the trainer and an agent may assume about each other.
+
+Everything here is in training units: tensors on the device, with bounded actions from -1 to 1 and images channel-first.
+"""
 
 import functools
 from abc import ABC, abstractmethod
@@ -26,25 +29,41 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Spec:
-    """One environment's spaces, after `hotloop.spaces` has converted them."""
+    """The task as an agent sees it, in training units.
+
+    Args:
+        observation_space: The space of one environment's observations. Images are channel-first.
+        action_space: The space of one environment's actions. A bounded Box runs from -1 to 1, and categories count from
+            0.
+        masked: Whether the environment says which actions are legal.
+        has_rewards: False if the run's dataset holds demonstrations without rewards.
+    """
 
     observation_space: gym.Space
     action_space: gym.Space
-    masked: bool = False  # whether the environment says which actions are legal
-    has_rewards: bool = True  # False for demonstrations without them
+    masked: bool = False
+    has_rewards: bool = True
 
 
 class Offline(NamedTuple):
-    """A dataset as slots, on the CPU. A transition's successor observation is in the next slot.
+    """A dataset as an agent is given it: tensors on the CPU, with one entry for each slot.
 
-    So each unbroken run of transitions is followed by one slot that is not `live`, and holds only an observation.
+    A transition's next observation is in the following slot. So each unbroken sequence of transitions is followed by
+    one slot that is not `live`, and holds only an observation.
+
+    Args:
+        obs: The observations, `[slots, ...]`, nested as their space is.
+        action: The actions, `[slots, ...]`, in training units.
+        reward: The rewards, float32 `[slots]`, or None for demonstrations without them.
+        live: Whether each slot begins a transition, bool `[slots]`.
+        terminal: Whether nothing is bootstrapped after the transition, bool `[slots]`. The trajectory may still go on.
     """
 
     obs: Tree
     action: Tree
-    reward: Tensor | None  # float32; None for demonstrations without rewards
-    live: Tensor  # bool
-    terminal: Tensor  # bool: nothing is bootstrapped after this transition, though its trajectory may go on
+    reward: Tensor | None
+    live: Tensor
+    terminal: Tensor
 
 
 class GoalTask(NamedTuple):
@@ -61,51 +80,103 @@ class GoalTask(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
+    """What an algorithm is told about the run for which it builds an agent.
+
+    Args:
+        device: The device that the agent's tensors must be on.
+        num_envs: The number of environments in this process, or 0 if there is only a dataset.
+        seed: The seed for the agent's own random numbers. It differs between the processes of a distributed run.
+        dataset: The run's dataset, or None if it has none.
+        ranks: The processes that train this agent together, with operations such as `all_reduce` across them.
+        goals: The environment's own goal functions, for hindsight relabelling. It is None unless the algorithm relabels
+            goals and there is an environment.
+    """
+
     device: torch.device
-    num_envs: int  # in this process; 0 if there is only a dataset
+    num_envs: int
     seed: int
     dataset: Offline | None = None
     ranks: Ranks = ALONE
-    goals: GoalTask | None = None  # for an algorithm that declares `relabels_goals`, if there is an environment
+    goals: GoalTask | None = None
 
 
 class Clock(NamedTuple):
-    """Environment steps, summed over this process's parallel environments."""
+    """The counters from which an agent works out what is due.
 
-    previous: int  # before the latest batch of steps
+    They count environment steps, summed over this process's environments. In pretraining they count updates.
+
+    Args:
+        previous: The count before the latest batch of steps.
+        steps: The count after that batch.
+        total: The planned length of the run, which schedules follow. `steps` can pass it.
+    """
+
+    previous: int
     steps: int
-    total: int  # the length that schedules follow
+    total: int
 
 
 class Decision(NamedTuple):
+    """What a controller's `act` returns.
+
+    Args:
+        action: The actions, `[rows, ...]`, nested as their space is.
+        carry: What the controller remembers until its next step, or None if it remembers nothing.
+        extras: Any tensors `[rows, ...]` that the agent needs for learning. They come back as `Step.extras`.
+    """
+
     action: Tree
     carry: Tree = None
     extras: Tree = None
 
 
 class Step(NamedTuple):
-    """One step of every environment. The tensors are reused afterwards, so copy what you keep."""
+    """One step of every environment. Each tensor has `num_envs` rows, and is reused afterwards, so copy what you keep.
+
+    Args:
+        obs: The observations that the actions were chosen from.
+        action: The actions that were taken, in training units.
+        reward: The rewards, float32 `[num_envs]`.
+        next_obs: The observations that the actions led to. At an episode's end this is its final observation.
+        terminated: Whether the task itself ended, so that nothing is to be bootstrapped, bool `[num_envs]`.
+        truncated: Whether the episode was cut short, as by a time limit, bool `[num_envs]`.
+        valid: Whether the row is a real transition, bool `[num_envs]`. It is False if the environment spent the step on
+            a reset, or if the step was dropped, in which case it is also truncated.
+        next_legal: Which actions are legal in `next_obs`, bool `[num_envs, actions]`, or None without masks.
+        extras: The `extras` of the `Decision` that chose these actions.
+    """
 
     obs: Tree
     action: Tree
     reward: Tensor
-    next_obs: Tree  # the true successor, also at the end of an episode
+    next_obs: Tree
     terminated: Tensor
     truncated: Tensor
-    valid: Tensor  # False on an autoreset's filler row, and on a dropped step, which is also truncated
+    valid: Tensor
     next_legal: Tensor | None
-    extras: Tree  # whatever `act` kept
+    extras: Tree
 
 
 class Controller(Module, ABC):
-    """The part of an agent that acts. Its methods change nothing but the generator."""
+    """The part of an agent that chooses actions, and all that a saved policy holds.
+
+    Its methods change nothing but the state of the generator that they are given. Whatever it must remember from one
+    step to the next is its carry, which the caller keeps.
+    """
 
     actor_keys: tuple[str, ...] | None = None  # the keys of a Dict observation that `act` reads, if not all
     exported_history: int = 1  # above 1, `act_from_noise` reads [rows, that many observations, ...]
     plan_steps: int = 1  # above 1, `act` plans that many steps at once, and the two methods on plans are needed
 
     def initial_carry(self, n: int) -> Tree:
-        """What `act` passes from one step to the next, for `n` environments."""
+        """Make the carry: what `act` passes from one step to the next, such as a recurrent state.
+
+        Args:
+            n: The number of environments.
+
+        Returns:
+            Tensors with `n` rows on the controller's device, in any nesting. By default it is None.
+        """
         return None
 
     @abstractmethod
@@ -118,20 +189,60 @@ class Controller(Module, ABC):
         explore: bool,
         legal: Tensor | None = None,
     ) -> Decision:
-        """Choose actions. Rows where `first` is set begin an episode, and must ignore their carry."""
+        """Choose an action for each row.
+
+        Args:
+            obs: A batch of observations, `[rows, ...]`, nested as their space is.
+            carry: What the previous `act` returned as its carry, or else what `initial_carry` gave.
+            first: Which rows begin an episode, bool `[rows]`. Those rows must ignore their carry.
+            generator: The source of every random number.
+            explore: True when collecting experience or drawing actions, and False for the greedy action.
+            legal: Which actions are legal, bool `[rows, actions]`, or None if all are.
+        """
 
     @abstractmethod
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
-        """The expected discounted return of each row, in the environment's reward units."""
+        """Estimate the discounted return from each observation.
+
+        Args:
+            obs: A batch of observations, `[rows, ...]`, nested as their space is.
+            carry: What the previous `act` returned as its carry, or else what `initial_carry` gave.
+            first: Which rows begin an episode, bool `[rows]`. Those rows must ignore their carry.
+            legal: Which actions are legal, bool `[rows, actions]`, or None if all are.
+
+        Returns:
+            The values `[rows]`, in the environment's reward units.
+        """
 
     def action_values(
         self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None, action: Tree = None
     ) -> Tensor:
-        """For `Policy.q_values`, in the environment's reward units: [rows, actions], or with `action`, [rows]."""
+        """Estimate the discounted return after each action, for `Policy.q_values`. By default it raises an error.
+
+        Args:
+            obs: A batch of observations, `[rows, ...]`, nested as their space is.
+            carry: What the previous `act` returned as its carry, or else what `initial_carry` gave.
+            first: Which rows begin an episode, bool `[rows]`. Those rows must ignore their carry.
+            legal: Which actions are legal, bool `[rows, actions]`, or None if all are.
+            action: One action for each row, in training units. None asks for every discrete action.
+
+        Returns:
+            Q-values in the environment's reward units: `[rows, actions]`, or `[rows]` if `action` is given.
+        """
         raise SettingError("This policy has no Q-function, as DQN, SAC and FMQ have. Use value(obs).")
 
     def action_probabilities(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tree:
-        """For `Policy.probabilities`: those of each part of the action when it explores, [rows, ...]."""
+        """Give each action's probability when exploring, for `Policy.probabilities`. By default it raises an error.
+
+        Args:
+            obs: A batch of observations, `[rows, ...]`, nested as their space is.
+            carry: What the previous `act` returned as its carry, or else what `initial_carry` gave.
+            first: Which rows begin an episode, bool `[rows]`. Those rows must ignore their carry.
+            legal: Which actions are legal, bool `[rows, actions]`, or None if all are.
+
+        Returns:
+            Probabilities `[rows, ...]` for each part of the action, nested as its space is.
+        """
         raise SettingError(
             "This policy gives no probabilities, as PPO, DQN and BC do for discrete actions. "
             "To see how it varies, draw actions from with_options(deterministic=False)."
@@ -180,23 +291,44 @@ class Controller(Module, ABC):
 
 
 class Agent(Module, ABC):
-    """A controller with its memory and optimiser. All that changes is in `state_dict()`."""
+    """A controller together with all that it needs to learn, such as a replay and optimisers.
+
+    It is a torch module. Everything that changes during a run must be in its `state_dict()`, since that is what a
+    checkpoint saves.
+
+    Attributes:
+        controller: The part that chooses actions. A subclass must assign it.
+        off_policy: True lets updates run while a simulator steps, so that they miss its newest transition.
+        round_steps: How many consecutive batches of steps can be launched as one graph, because nothing is due or
+            annealed between them. For PPO it is the rollout's length.
+    """
 
     controller: Controller
-    off_policy: bool = False  # True lets updates run while a simulator steps, and so miss its newest transition
+    off_policy: bool = False
     judges_episodes: bool = False  # True if it must have seen an episode's end before it acts in the next
-    round_steps: int = 1  # batches of steps during which nothing is due or annealed, so that they can be one graph
+    round_steps: int = 1
     progress_figures: ClassVar[Mapping[str, str]] = {}  # metrics for the progress bar, each with its format
 
     @abstractmethod
     def observe(self, step: Step) -> None:
-        """Remember a step. This is captured."""
+        """Store a step. This method is captured in a CUDA graph, so it must not read tensors on the host.
+
+        Args:
+            step: The latest step of every environment.
+        """
 
     @abstractmethod
     def due(self, clock: Clock) -> Iterable[Work]:
-        """The bound methods to run now, as a pure function of the clock. Each is captured once.
+        """Say which work is to run now. The answer must depend on the clock alone, so that a run can be resumed.
 
-        A method that returns metrics counts as one update; housekeeping returns None.
+        Args:
+            clock: The run's counters, after the latest batch of steps.
+
+        Returns:
+            Bound methods without arguments, in order, as a generator, a list or any other iterable. Each method is
+            captured once. One that returns metrics, a dict of float32 scalars, counts as an update, and housekeeping
+            returns None. A list is read ahead, so a captured or compiled run can repeat a method that stands in it
+            several times in a row without returning to Python.
         """
 
     @abstractmethod
@@ -204,36 +336,72 @@ class Agent(Module, ABC):
         """Treat every running episode as truncated at its last step: the environments are restarting."""
 
     def anneal(self, clock: Clock) -> None:
-        """Write the scheduled values into their tensors."""
+        """Write scheduled values, such as the learning rate, into their tensors. It runs on the host, before `due`.
+
+        Args:
+            clock: The run's counters, after the latest batch of steps.
+        """
 
     def due_offline(self, clock: Clock) -> Iterable[Work]:
-        """The same as `due` for one update of pretraining. This clock counts those updates."""
+        """Say which work makes up one update of pretraining. An agent that defines this can be given a dataset.
+
+        Args:
+            clock: The counters of pretraining, which count updates. `clock.previous` is this update's number.
+
+        Returns:
+            Bound methods without arguments, in order, as for `due`.
+        """
         return ()
 
     def anneal_offline(self, clock: Clock) -> None:
-        """The same as `anneal`, before each update of pretraining."""
+        """Write scheduled values into their tensors before each update of pretraining.
+
+        Args:
+            clock: The counters of pretraining, which count updates. `clock.previous` is this update's number.
+        """
 
     def validation_loss(self, store: Any, slots: Tensor, generator: torch.Generator) -> Tensor:
-        """The loss [rows] on held-out windows. Only an agent that defines it can be given `validation=`.
+        """Compute the loss on held-out data. Only an agent that defines this can be given `validation=`.
 
         It runs uncaptured, in `eval()` mode and without gradients, and must change nothing.
 
         Args:
-            store: A `FrozenStore` in training units. Read it with `store.window(slots, before=, after=)` and `take`.
-            slots: [rows]: the slot of each window's own step.
-            generator: For any noise. It gives the same numbers in each validation.
+            store: The held-out dataset, in training units. Read it with `store.take` and `store.window`.
+            slots: The positions in `store` of the steps to score, int64 `[rows]`.
+            generator: The source of any noise. It gives the same numbers in each validation.
+
+        Returns:
+            The loss of each step, `[rows]`.
         """
         raise NotImplementedError
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:
-        """More figures for a row of the log. This runs on the host, and may read tensors."""
+        """Add figures to a row of the log. This runs on the host, and may read tensors.
+
+        Args:
+            metrics: The row so far. It includes the means, since the previous row, of the metrics of the updates.
+
+        Returns:
+            The figures to add to the row. One with the name of a metric replaces that metric.
+        """
         return {}
 
     def add_networks(self, spec: Spec) -> None:
-        """For a subclass of a built-in agent: assign more modules to `self`, which its optimiser then trains too."""
+        """In a subclass of a built-in agent, assign more modules to `self`. They are then trained and saved too.
+
+        Args:
+            spec: The observation and action spaces of one environment, in training units.
+        """
 
     def shape_reward(self, step: Step) -> Tensor:
-        """For a subclass of a built-in agent: the rewards [num_envs] to learn from. The log keeps the true ones."""
+        """In a subclass of a built-in agent, change the rewards that it learns from. The log keeps the true ones.
+
+        Args:
+            step: The latest step of every environment.
+
+        Returns:
+            The rewards to store, `[num_envs]`.
+        """
         return step.reward
 
     def reward_to_learn(self, step: Step, clip: float | None = None) -> Tensor:
@@ -242,7 +410,7 @@ class Agent(Module, ABC):
 
 
 def checked_result(result: Any, shape: tuple[int, ...], method: str) -> Tensor:
-    """Of a method that a subclass may replace. A wrong shape would broadcast, or fail far from its cause."""
+    """Check what a subclass's method returned. A wrong shape would broadcast, or fail far from its cause."""
     if not isinstance(result, Tensor) or result.shape != shape:
         found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
         raise FieldError(
@@ -262,13 +430,26 @@ def runs_on_host(work: Work) -> bool:
 
 
 class Algorithm(Protocol):
-    """Settings that build an agent. Any member of `Settings` may be added."""
+    """The settings of a learning method, which can build its controller and its agent.
+
+    Any object with these two methods will do. If it is a dataclass, its fields are recorded with the run, and become
+    flags on the command line.
+    """
 
     def controller(self, spec: Spec) -> Controller:
-        """All that a saved policy needs, on the CPU."""
+        """Make an untrained controller on the CPU. Loading a saved policy needs only this.
+
+        Args:
+            spec: The observation and action spaces of one environment, in training units.
+        """
 
     def build(self, spec: Spec, run: Run) -> Agent:
-        """The whole agent, on `run.device`."""
+        """Make the whole agent, on `run.device`. The trainer calls this once.
+
+        Args:
+            spec: The observation and action spaces of one environment, in training units.
+            run: The device, the number of environments, the seed and the dataset of this run.
+        """
 
 
 class Abilities(NamedTuple):
@@ -291,6 +472,23 @@ class Settings(Checked):
     presets: ClassVar[tuple[str, ...]] = ()  # class methods that give other defaults, for the command line
     optional_parts: ClassVar[tuple[str, ...]] = ()  # settings that add or drop networks when a run starts from weights
     settings_of_older_files: ClassVar[Mapping[str, Any]] = {}  # saved with the weights; a file that lacks one had this
+
+    def controller(self, spec: Spec) -> Controller:
+        """Make an untrained controller on the CPU. Loading a saved policy needs only this.
+
+        Args:
+            spec: The observation and action spaces of one environment, in training units.
+        """
+        raise NotImplementedError
+
+    def build(self, spec: Spec, run: Run) -> Agent:
+        """Make the whole agent, on `run.device`. The trainer calls this once.
+
+        Args:
+            spec: The observation and action spaces of one environment, in training units.
+            run: The device, the number of environments, the seed and the dataset of this run.
+        """
+        raise NotImplementedError
 
     def for_trained_weights(self) -> Any:
         """A copy with the defaults of a run that starts from saved weights."""
@@ -318,7 +516,7 @@ class Settings(Checked):
 
     @classmethod
     def upgraded(cls, settings: dict[str, Any], version: int, has_dataset: bool) -> dict[str, Any]:
-        """The settings in a file of an earlier format `version`, as today's would hold them."""
+        """The settings in a file of an earlier format `version`, as the current format would hold them."""
         return settings
 
 

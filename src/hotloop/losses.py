@@ -30,9 +30,13 @@ def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
     """The temporal-difference target, `reward + discount * next_value` (Sutton, 1988).
 
     Args:
-        reward: [rows], already summed over the n steps.
-        discount: [rows]. Where it is 0, `next_value` is not read, so a terminal observation may hold anything.
-        next_value: [rows], or [rows, samples] for a distribution of returns.
+        reward: The rewards `[rows]`. For an n-step target, they are already discounted and summed.
+        discount: The factor on the next value, `[rows]`. Where it is 0, `next_value` is not read, so a terminal
+            observation may hold anything.
+        next_value: The value to bootstrap from: `[rows]`, or `[rows, samples]` for a distribution of returns.
+
+    Returns:
+        The targets, in the shape of `next_value`.
     """
     _require_shapes("td_target", 1, reward=reward, discount=discount)
     if next_value.dim() not in (1, 2) or next_value.shape[0] != reward.shape[0]:
@@ -43,12 +47,15 @@ def td_target(reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:
 
 
 def td_loss(predicted: Tensor, target: Tensor, huber_delta: float | None = None) -> Tensor:
-    """The squared error, or Huber's loss as in DQN (Mnih et al., 2015).
+    """The squared error of each prediction, or Huber's loss as in DQN (Mnih et al., 2015).
 
     Args:
-        predicted: [rows], or [members, rows] for an ensemble. The result has the same shape.
-        target: [rows].
-        huber_delta: Where the loss turns from squared to linear. None keeps it squared.
+        predicted: The predicted values: `[rows]`, or `[members, rows]` for an ensemble.
+        target: The values to regress on, `[rows]`.
+        huber_delta: The error at which Huber's loss turns from `error ** 2 / 2` to linear. None gives `error ** 2`.
+
+    Returns:
+        The losses, in the shape of `predicted`.
     """
     _require_shapes("td_loss", 1, target=target)
     if predicted.dim() not in (1, 2) or predicted.shape[-1] != target.shape[0]:
@@ -57,12 +64,15 @@ def td_loss(predicted: Tensor, target: Tensor, huber_delta: float | None = None)
 
 
 def quantile_loss(predicted: Tensor, target: Tensor, huber_delta: float = 1.0) -> Tensor:
-    """Each row's quantile regression loss (Dabney et al., 2018, equations 9 and 10), divided by `huber_delta`.
+    """The quantile regression loss (Dabney et al., 2018, equations 9 and 10), divided by `huber_delta`.
 
     Args:
-        predicted: [rows, quantiles], at the middles of equal steps of probability.
-        target: [rows, samples] of the return.
-        huber_delta: Where the loss turns from squared to linear.
+        predicted: The predicted quantiles `[rows, quantiles]`, at the middles of equal steps of probability.
+        target: Samples of the return, `[rows, samples]`.
+        huber_delta: The error at which the loss turns from squared to linear.
+
+    Returns:
+        Each row's loss, `[rows]`: the sum over the quantiles of the mean over the samples.
     """
     _require_shapes("quantile_loss", 2, predicted=predicted)
     rows, count = predicted.shape
@@ -75,11 +85,11 @@ def quantile_loss(predicted: Tensor, target: Tensor, huber_delta: float = 1.0) -
 
 
 def expectile_loss(predicted: Tensor, target: Tensor, expectile: float) -> Tensor:
-    """Each row's squared error, weighted so that it is least at that expectile (Kostrikov et al., 2022, equation 5).
+    """Each row's squared error, weighted so that it is least at an expectile (Kostrikov et al., 2022, equation 5).
 
     Args:
-        predicted: [rows].
-        target: [rows].
+        predicted: The predicted values, `[rows]`.
+        target: Samples of the quantity whose expectile is wanted, `[rows]`.
         expectile: The weight where the target is above the prediction. Below it, the weight is `1 - expectile`.
     """
     _require_shapes("expectile_loss", 1, predicted=predicted, target=target)
@@ -88,12 +98,13 @@ def expectile_loss(predicted: Tensor, target: Tensor, expectile: float) -> Tenso
 
 
 def conservative_penalty(q: Tensor, action: Tensor, legal: Tensor | None = None) -> Tensor:
-    """CQL's penalty for each row: `logsumexp(q) - q[action]` (Kumar et al., 2020, equation 4).
+    """Each row's penalty in conservative Q-learning: `logsumexp(q) - q[action]` (Kumar et al., 2020, equation 4).
 
     Args:
-        q: [rows, actions].
-        action: int64 [rows]: the one that was taken.
-        legal: bool [rows, actions]. The others stay out of the logsumexp, unless they were taken.
+        q: The Q-values of every action, `[rows, actions]`.
+        action: The action that was taken, int64 `[rows]`.
+        legal: Which actions were legal, bool `[rows, actions]`, or None if all were. The others stay out of the
+            logsumexp, unless they were taken.
     """
     _require_shapes("conservative_penalty", 2, q=q, **({} if legal is None else {"legal": legal}))
     if action.shape != q.shape[:1]:
@@ -107,10 +118,13 @@ def project_distribution(values: Tensor, masses: Tensor, low: float, high: float
     """Share each mass out between the two atoms nearest to its value (Bellemare et al., 2017, equation 7).
 
     Args:
-        values: [rows, atoms]. One that lies outside the support goes to its end.
-        masses: [rows, atoms].
-        low: The first of the evenly spaced atoms.
-        high: The last. The result, [rows, atoms], holds the mass of each.
+        values: Where the masses lie, `[rows, atoms]`. A value outside the support goes to its nearer end.
+        masses: The probability of each of those values, `[rows, atoms]`.
+        low: The value of the first of the evenly spaced atoms.
+        high: The value of the last atom.
+
+    Returns:
+        The probability of each atom, `[rows, atoms]`.
     """
     _require_shapes("project_distribution", 2, values=values, masses=masses)
     last = values.shape[1] - 1
@@ -127,8 +141,8 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float | Tensor) ->
     """PPO's objective for each row, to be maximised (Schulman et al., 2017, equation 7).
 
     Args:
-        ratio: [rows]: the action's probability now, over its probability when it was taken.
-        advantage: [rows].
+        ratio: The action's probability now, divided by its probability when it was taken, `[rows]`.
+        advantage: The action's estimated advantage, `[rows]`.
         clip: How far from 1 the ratio is rewarded for moving.
     """
     _require_shapes("clipped_surrogate", 1, ratio=ratio, advantage=advantage)
@@ -139,11 +153,13 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip: float | Tensor) ->
 def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
     """Each row's squared error, which gains nothing from a value that moves further than `clip` from the old one.
 
+    This is PPO's value clipping (Engstrom et al., 2020, section 3).
+
     Args:
-        value: [rows]: the critic's value now.
-        old_value: [rows]: its value when the step was taken.
-        target: [rows].
-        clip: In the units of those three (Engstrom et al., 2020, section 3).
+        value: The critic's value now, `[rows]`.
+        old_value: The critic's value when the step was taken, `[rows]`.
+        target: The value to regress on, `[rows]`.
+        clip: How far the value is rewarded for moving, in the units of the values.
     """
     _require_shapes("clipped_value_loss", 1, value=value, old_value=old_value, target=target)
     clipped = old_value + (value - old_value).clamp(-clip, clip)
@@ -153,16 +169,19 @@ def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: f
 def generalized_advantages(
     reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, ended: Tensor, *, gamma: float, lam: float
 ) -> Tensor:
-    """Generalised advantage estimation (Schulman et al., 2016, equation 16). Every tensor is [time, ...].
+    """Generalised advantage estimation (Schulman et al., 2016, equation 16). Every tensor is `[time, ...]`.
 
     Args:
-        reward: Of each step.
-        value: Of each step's observation.
-        next_value: Of its true successor, also at a time limit.
-        terminated: bool: where nothing is bootstrapped.
-        ended: bool: where the episode ends, by a termination or by a time limit.
+        reward: The reward of each step.
+        value: The value of each step's observation.
+        next_value: The value of the observation that the step led to. At a time limit, that is the final observation.
+        terminated: Booleans that mark the steps after which nothing is bootstrapped.
+        ended: Booleans that mark the last step of each episode, whether it terminated or was truncated.
         gamma: The discount per step.
         lam: How far the estimate looks ahead: 0 is one step, and 1 is to the end.
+
+    Returns:
+        The advantages, `[time, ...]`. Add `value` to get the critic's targets.
     """
     steps = {"reward": reward, "value": value, "next_value": next_value, "terminated": terminated, "ended": ended}
     _require_shapes("generalized_advantages", max(1, reward.dim()), **steps)
@@ -181,9 +200,9 @@ def squashed_gaussian_log_prob(draw: Tensor, noise: Tensor, log_std: Tensor) -> 
     """Each row's log-density of the action `tanh(draw)` (Haarnoja et al., 2018, appendix C).
 
     Args:
-        draw: [rows, actions]: `mean + noise * exp(log_std)`.
-        noise: [rows, actions], standard normal.
-        log_std: [rows, actions].
+        draw: The Gaussian sample before the tanh, `mean + noise * exp(log_std)`, as `[rows, actions]`.
+        noise: The standard normal noise that gave it, `[rows, actions]`.
+        log_std: The logarithm of the Gaussian's standard deviation, `[rows, actions]`.
     """
     _require_shapes("squashed_gaussian_log_prob", 2, draw=draw, noise=noise, log_std=log_std)
     gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(math.tau)

@@ -23,32 +23,72 @@ __all__ = [
 
 
 def log_mean_exp(x: Any, dim: int = -1) -> Tensor:
-    """log(mean(exp(x))) along `dim`."""
+    """Compute `log(mean(exp(x)))` without overflow.
+
+    Args:
+        x: The logits, as a tensor or anything that converts to one.
+        dim: The axis along which the particles lie.
+
+    Returns:
+        A tensor without the axis `dim`.
+    """
     x = _particles(x, dim)
     return (_normalized(x, dim)[0] - math.log(x.shape[dim])).to(x.dtype)
 
 
 def softmax_weights(x: Any, dim: int = -1) -> Tensor:
-    """The gradient of `log_mean_exp`."""
+    """Compute the softmax of `x`, which is the gradient of `log_mean_exp`.
+
+    Args:
+        x: The logits, as a tensor or anything that converts to one.
+        dim: The axis along which the particles lie.
+
+    Returns:
+        Weights in the shape of `x`. They are all 0 where every logit is minus infinity.
+    """
     x = _particles(x, dim)
     return _normalized(x, dim)[1].to(x.dtype)
 
 
 def softmax_grad_aggregate(rewards: Any, grads: Any) -> Tensor:
-    """The gradients [..., K, D], averaged with the softmax of the rewards [..., K]."""
+    """Average the particles' gradients, weighted by the softmax of their rewards.
+
+    Args:
+        rewards: The logits of K particles, `[..., K]`.
+        grads: The gradient of each of those logits, `[..., K, D]`.
+
+    Returns:
+        The gradient of `log_mean_exp(rewards)`, `[..., D]`.
+    """
     rewards, grads = _matching(_particles(rewards, -1), grads)
     return _average(_normalized(rewards, -1)[1], grads).to(grads.dtype)
 
 
 def effective_sample_size(x: Any, dim: int = -1) -> Tensor:
-    """1 / sum(weights ** 2): from 1, when one particle has all the weight, to their number. 0 if none has any."""
+    """Compute `1 / sum(weights ** 2)`, where the weights are the softmax of `x`.
+
+    Args:
+        x: The logits, as a tensor or anything that converts to one.
+        dim: The axis along which the particles lie.
+
+    Returns:
+        A tensor without the axis `dim`. It runs from 1, when one particle has all the weight, to the number of
+        particles. It is 0 if every logit is minus infinity.
+    """
     return _inverse(_normalized(_particles(x, dim), dim)[1].square().sum(dim))
 
 
 def soft_value(q: Any, temperature: float | Tensor, dim: int = -1) -> Tensor:
-    """temperature * log_mean_exp(q / temperature): the maximum at temperature 0, and the mean at infinity.
+    """Compute `temperature * log_mean_exp(q / temperature)`, which lies between the mean and the maximum of `q`.
 
-    A tensor of temperatures must be finite and positive, and broadcast against the result.
+    Args:
+        q: The values of the candidates, such as the Q-values of sampled actions.
+        temperature: In the units of `q`. 0 gives the maximum, and infinity the mean. A tensor of temperatures must be
+            finite and positive, and broadcast against the result.
+        dim: The axis along which the candidates lie.
+
+    Returns:
+        A tensor without the axis `dim`.
     """
     q = _particles(q, dim)
     if isinstance(temperature, Tensor):
@@ -66,7 +106,10 @@ def soft_value(q: Any, temperature: float | Tensor, dim: int = -1) -> Tensor:
 class LogSumExpGrad:
     """`log_mean_exp` and `softmax_grad_aggregate` over a stream of particles, in constant memory.
 
-    Particles and merges may come in any order and grouping.
+    Particles and merges may come in any order and grouping. Each method that adds some returns this object.
+
+    Attributes:
+        count: The number of particles so far.
     """
 
     def __init__(self) -> None:
@@ -75,35 +118,53 @@ class LogSumExpGrad:
         self._state: tuple[Tensor, ...] = ()  # in float64: log-sum-exp, sum of squared weights, gradient
 
     def accumulate(self, reward: Any, grad: Any) -> Self:
-        """Add one particle: a reward [...] with its gradient [..., D]."""
+        """Add one particle.
+
+        Args:
+            reward: Its logit, of any shape `[...]`.
+            grad: The gradient of that logit, `[..., D]`.
+        """
         reward, grad = _matching(_floats(reward), grad)
         return self.accumulate_many(reward[..., None], grad[..., None, :])
 
     def accumulate_many(self, rewards: Any, grads: Any) -> Self:
-        """Add K particles: rewards [..., K] with their gradients [..., K, D]."""
+        """Add K particles.
+
+        Args:
+            rewards: The logits of K particles, `[..., K]`.
+            grads: The gradient of each of those logits, `[..., K, D]`.
+        """
         rewards, grads = _matching(_particles(rewards, -1), grads)
         total, weights = _normalized(rewards.double(), -1)
         state = total, weights.square().sum(-1), _average(weights, grads)
         return self._add(state, rewards.shape[-1], torch.promote_types(rewards.dtype, grads.dtype))
 
     def merge(self, other: "LogSumExpGrad") -> Self:
-        """Add the particles of `other`, which stays as it is."""
+        """Add the particles of another stream.
+
+        Args:
+            other: The stream to take them from, which stays as it is.
+        """
         return self._add(other._state, other.count, other._dtype) if other.count else self
 
     @property
     def log_sum_exp(self) -> Tensor:
+        """`log(sum(exp(rewards)))` over the particles so far, `[...]`."""
         return self._part(0)
 
     @property
     def log_mean_exp(self) -> Tensor:
+        """`log(mean(exp(rewards)))` over the particles so far, `[...]`."""
         return self._part(0) - math.log(self.count)
 
     @property
     def effective_sample_size(self) -> Tensor:
+        """`1 / sum(weights ** 2)` for the softmax weights of the particles so far, `[...]`."""
         return _inverse(self._part(1))
 
     @property
     def grad(self) -> Tensor:
+        """The particles' gradients, averaged with their softmax weights, `[..., D]`."""
         return self._part(2)
 
     def _part(self, index: int) -> Tensor:

@@ -91,6 +91,19 @@ def test_one_pass_keeps_both_modes_however_small_the_actions_are():
         assert np.mean(abs(drawn - 0.5) < 0.008) > 0.3 and np.mean(abs(drawn - 0.54) < 0.008) > 0.3
 
 
+def test_a_reward_alone_steers_a_policy_that_only_imitates(demos):
+    policy, rows_scored = trainer(None, small(), dataset=demos).policy, []
+
+    def reward(obs, chunk):
+        rows_scored.append(len(chunk))
+        return chunk[:, 0, 0]
+
+    policy.with_options(reward=reward).act(OBS)
+    assert rows_scored == [32]
+    policy.with_options(search=BestOfN(1)).with_options(reward=reward).act(OBS)
+    assert rows_scored == [32]
+
+
 class GaussianDenoiser(nn.Module):
     """The exact prediction for N(0.3, 0.5 ** 2), whose flow keeps each point's number of deviations from the mean."""
 

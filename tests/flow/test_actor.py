@@ -8,12 +8,17 @@ from torch.nn import functional
 
 from hotloop.errors import FieldError, SettingError
 from hotloop.flow import FlowMapActor, curriculum, diagonal_batch, diagonal_loss, distillation_loss, esd_batch
-from hotloop.flow.actor import derivative, gelu, jump, transport
+from hotloop.flow.actor import derivative, gelu, transport
 from hotloop.flow.batches import masked_mse, student_and_teacher, trust_region_shift
 from hotloop.nets import EnsembleMLP
 
 ROWS = 200_000
 TEACHERS = ("eulerian", "lagrangian", "progressive")
+
+
+def jump(flow, obs, x, r, t):
+    """Where `x` at time r is at time t."""
+    return x + (t - r) * flow(obs, x, r, t)
 
 
 def gaussian_actions(rows=ROWS):

@@ -1,4 +1,4 @@
-"""The agents. Each file holds one algorithm's settings, networks, acting and update, in that order."""
+"""The agents. Each file or package holds one algorithm's settings, networks, acting and update, in that order."""
 
 from typing import Any
 

@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+from hotloop.agents.common import anneal_lr, default_frame_stack
 from hotloop.contract import (
     Abilities,
     Agent,
@@ -32,18 +33,18 @@ from hotloop.nets.encoders import Encoder, EncoderFactory, has_image
 from hotloop.nets.frames import empty_stacks, join_frames, push_frame
 from hotloop.nets.mlp import MLP, CustomHead, HeadFactory
 from hotloop.nets.normalizers import FeatureMoments, ObservationNormalizer
-from hotloop.optim import Adam, Optimizer, linear
+from hotloop.optim import Adam, Optimizer
 from hotloop.replay.samplers import Uniform
 from hotloop.replay.store import FrozenStore, Store
 from hotloop.replay.windows import frame_stack
 from hotloop.settings import Count, NonNegative, Positive, Rate, Widths, fill_defaults, suggesting_names
-from hotloop.spaces.structure import example_of, is_image, space_tree, stacked_space
+from hotloop.spaces.structure import example_of, space_tree, stacked_space
 from hotloop.system.seeds import Rng, derive_seed
 from hotloop.trees import Tree, tree_leaves, tree_map
 
 VECTOR_DEFAULTS: dict[str, Any] = {"lr": 1e-3, "batch_size": 256, "hidden": (128, 128)}
 IMAGE_DEFAULTS: dict[str, Any] = {"lr": 3e-4, "batch_size": 32, "hidden": ()}
-MEASURED_ROWS = 8192  # give the statistics of observations and actions
+MEASURED_ROWS = 8192  # drawn to estimate the statistics of observations and actions
 
 
 @explaining_fields
@@ -53,36 +54,37 @@ class BC(Settings):
     """Behaviour cloning, for any action space. A setting left at None is chosen to suit the observations."""
 
     lr: Rate | None = None
-    """Adam's rate at the start: 1e-3, or 3e-4 with images."""
+    """Adam's learning rate at the start. By default 1e-3, or 3e-4 with images. A function of the run's progress, from 0
+    to 1, gives a schedule."""
     lr_decay: bool = True
-    """Lower the rate linearly to 0 over the run."""
+    """Lower the learning rate linearly to 0 over pretraining."""
     batch_size: Count | None = None
-    """Rows per update: 256, or 32 with images."""
+    """Steps of the dataset per update. By default 256, or 32 with images."""
     hidden: Widths | None = None
-    """Layer widths after the encoder: (128, 128), or none with images."""
+    """Layer widths after the encoder. By default (128, 128), or no layers with images."""
     layer_norm: bool = False
-    """Normalise each hidden layer."""
+    """Put LayerNorm in each hidden layer."""
     weight_decay: NonNegative = 0.0
-    """Each update shrinks the weights by this times the rate."""
+    """AdamW's weight decay: each update shrinks the weights by this times the learning rate."""
     max_grad_norm: Positive | None = 10.0
-    """The limit on the gradient's norm."""
+    """The gradient is scaled down if its norm is above this. None sets no limit."""
     normalize_observations: bool = True
     """Standardise vector observations by the dataset's statistics."""
     frame_stack: Count | None = None
-    """Observations that the network sees at once: 1, or 4 for a lone greyscale image."""
+    """How many of the latest observations the network reads. By default 1, or 4 if the observation is one greyscale
+    image."""
     encoder: EncoderFactory | None = None
-    """A function from the observation space to a module that gives [batch, features]."""
+    """Your own encoder: a function from the observation space to a module that gives `[batch, features]`."""
     head: HeadFactory | None = None
-    """A function from the numbers of features and outputs to a module, in the place of the MLP after the encoder."""
+    """A function from the numbers of inputs and outputs to a module, which replaces the MLP after the encoder."""
 
     def abilities(self, has_rewards: bool) -> Abilities:
         return Abilities(learns_online=False, takes_dataset=True, pretrains=True)
 
     def resolved(self, spec: Spec) -> Any:
         space = spec.observation_space
-        greyscale = is_image(space) and (space.shape or ())[0] == 1
         defaults = IMAGE_DEFAULTS if has_image(space) else VECTOR_DEFAULTS
-        return fill_defaults(self, defaults | {"frame_stack": 4 if greyscale else 1})
+        return fill_defaults(self, defaults | {"frame_stack": default_frame_stack(space)})
 
     def frames_seen(self) -> int:
         return self.frame_stack or 1
@@ -171,7 +173,13 @@ class BCController(Controller):
 
 
 class BCAgent(Agent):
-    """A subclass may replace `loss`, `add_networks` or `make_optimizer`."""
+    """The agent that `hl.BC` builds. A subclass may replace `loss`, `add_networks` or `make_optimizer`.
+
+    Args:
+        settings: The `hl.BC` that builds this agent. `self.settings` holds it with every default filled in.
+        spec: The observation and action spaces of one environment, in training units.
+        run: The device, the number of environments, the seed and the dataset of this run.
+    """
 
     controller: BCController
     progress_figures: ClassVar = {"loss": "loss {:.3g}", "validation_loss": "validation {:.3g}"}
@@ -185,14 +193,13 @@ class BCAgent(Agent):
         self.add_networks(spec)
         self.to(run.device)
         self.optimizer = self.make_optimizer()
-        self.dataset, self.rng = (
-            Store.from_dataset(run.dataset, run.device),
-            Rng(derive_seed(run.seed, "rows"), run.device),
-        )
+        self.dataset = Store.from_dataset(run.dataset, run.device)
+        self.rng = Rng(derive_seed(run.seed, "rows"), run.device)
         self.sampler = Uniform(self.dataset, self.rng.generator)
         self._has_deviations = any(True for _ in self.controller.distribution.parameters())
 
     def make_optimizer(self) -> Optimizer:
+        """Make the optimiser for all the agent's parameters. Its first rate is where the schedule starts."""
         s = self.settings
         return Adam(self.named_parameters(), s.lr, weight_decay=s.weight_decay, max_grad_norm=s.max_grad_norm)
 
@@ -206,8 +213,7 @@ class BCAgent(Agent):
         return ()
 
     def anneal_offline(self, clock: Clock) -> None:
-        lr = self.optimizer.first_lr
-        self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if self.settings.lr_decay else lr)
+        anneal_lr(self.optimizer, clock, self.settings.lr_decay)
 
     def due_offline(self, clock: Clock) -> Iterator[Work]:
         if clock.previous == 0:
@@ -230,12 +236,21 @@ class BCAgent(Agent):
         outputs, action = self._predict(self.dataset, slots)
         loss = objective = checked_result(self.loss(outputs, action), slots.shape, "loss").mean()
         if self._has_deviations:
-            # A Gaussian's deviation is fitted apart. In one likelihood, a constant coordinate would drown the others.
+            # The standard deviations are fitted with the means held fixed. In a joint likelihood, a coordinate
+            # that never changes would get a tiny one, and its gradient would swamp those of the others.
             objective = loss - self.controller.distribution.score(outputs.detach(), action)[0].mean()
         return {"loss": loss.detach(), "grad_norm": self.optimizer.minimize(objective)}
 
     def loss(self, outputs: Tensor, action: Tree) -> Tensor:
-        """Each row's loss, from the network's `outputs` [rows, size] and the dataset's actions."""
+        """Compute each row's loss, for training and for validation.
+
+        Args:
+            outputs: The network's outputs `[rows, size]`: the logits of categories, and the means of a Box.
+            action: The dataset's actions `[rows, ...]`, in training units. An unbounded Box is standardised.
+
+        Returns:
+            The losses, `[rows]`.
+        """
         return self.controller.distribution.imitation_loss(outputs, action)
 
     def validation_loss(self, store: FrozenStore, slots: Tensor, generator: torch.Generator) -> Tensor:

@@ -13,8 +13,9 @@ from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from hotloop.agents.advice import require_actions
+from hotloop.agents.common import anneal_lr, default_frame_stack
+from hotloop.agents.normalization import NormalizerUpdater, pooled_keys
 from hotloop.agents.off_policy import off_policy_defaults, transition_replay
-from hotloop.agents.survey import Survey, pooled_keys
 from hotloop.contract import (
     Abilities,
     Agent,
@@ -59,7 +60,7 @@ from hotloop.settings import (
     fill_defaults,
     suggesting_names,
 )
-from hotloop.spaces.structure import category_counts, example_of, is_image, stacked_space
+from hotloop.spaces.structure import category_counts, example_of, stacked_space
 from hotloop.trees import Tree
 
 VECTOR_DEFAULTS: dict[str, Any] = {"lr": 1e-3, "batch_size": 128, "hidden": (128, 128)}
@@ -74,71 +75,78 @@ class DQN(Settings):
     """Deep Q-learning for Discrete actions. A setting left at None is chosen to suit the observations."""
 
     lr: Rate | None = None
-    """Adam's rate at the start: 1e-3, or 2.5e-4 with images."""
+    """Adam's learning rate at the start. By default 1e-3, or 2.5e-4 with images. A function of the run's progress, from
+    0 to 1, gives a schedule."""
     lr_decay: bool = True
-    """Lower the rate linearly to 0 over the run."""
+    """Lower the learning rate linearly to 0 over pretraining, and again over the run."""
     gamma: Fraction = 0.99
     """The discount per step."""
     batch_size: Count | None = None
-    """Transitions per update: 128, or 32 with images. It grows with many environments."""
+    """Transitions per update. By default 128, or 32 with images, and more with over 16 environments."""
     hidden: Widths | None = None
-    """Layer widths after the encoder: (128, 128), or none with images."""
+    """Layer widths after the encoder. By default (128, 128), or no layers with images."""
     layer_norm: bool = True
-    """Normalise each hidden layer, which keeps Q-values from running away."""
+    """Put LayerNorm in each hidden layer, which keeps Q-values from diverging."""
     capacity: Count = DefaultCount(100_000)
-    """Transitions that the replay holds. It grows with many environments."""
+    """Transitions that the replay holds. The default grows with more than 16 environments."""
     learning_starts: WholeNumber = DefaultCount(1_000)
-    """Steps before the first update. It grows with many environments."""
+    """Steps before the first update. The default grows with more than 16 environments."""
     updates_per_step: Positive = DefaultNumber(0.25)
-    """Updates per transition. It falls with many environments."""
+    """Updates for each transition that is collected, which may be a fraction. The default falls with more than 16
+    environments."""
     target_interval: Count = 100
-    """Updates between copies to the target network."""
+    """Updates between two copies of the network to the target network."""
     n_step: Count = DefaultCount(5)
-    """Rewards summed before bootstrapping. With hindsight it is 1, since the later actions pursued another goal."""
+    """How many rewards are summed before bootstrapping. With hindsight the default is 1."""
     double: bool = True
-    """Choose the next action with the online network."""
+    """Use double Q-learning: the online network chooses the next action, and the target network values it."""
     dueling: bool = True
-    """Predict a state value and advantages."""
+    """Use the duelling architecture, which predicts a state value and each action's advantage."""
     prioritized: bool = True
-    """Sample in proportion to the TD error."""
+    """Use prioritised replay, which draws transitions with a large TD error more often."""
     alpha: NonNegative = 0.6
-    """The exponent of priorities."""
+    """Prioritised replay's exponent on the TD errors. 0 draws uniformly."""
     beta_start: Fraction = 0.4
-    """The exponent of importance weights, which rises to 1 over the run."""
+    """Prioritised replay's exponent on the importance weights at the start. It rises to 1 over the run."""
     epsilon_start: Fraction = 1.0
-    """The share of random actions at the start."""
+    """The probability of a random action at the start of the run."""
     epsilon_end: Fraction = 0.05
-    """The share of random actions in the end."""
+    """The probability of a random action once exploration has finished falling."""
     epsilon_fraction: Fraction = 0.2
-    """The part of the run over which that share falls."""
+    """The share of the run over which epsilon falls from epsilon_start to epsilon_end."""
     epsilon: Schedule | None = None
-    """A function from progress to that share, in the place of those three."""
+    """A function from the run's progress, from 0 to 1, to the probability of a random action. It replaces
+    epsilon_start, epsilon_end and epsilon_fraction."""
     huber_delta: Positive | None = None
-    """Where the loss turns from squared to linear. None keeps it squared."""
+    """The TD error at which the loss turns from squared to linear. None keeps it squared, or means 1 with quantiles."""
     max_grad_norm: Positive | None = 10.0
-    """The limit on the gradient's norm."""
+    """The gradient is scaled down if its norm is above this. None sets no limit."""
     reward_scale: Positive = 1.0
     """Multiplies rewards for learning. Returns and values are still reported unscaled."""
     reward_clip: Positive | None = None
-    """Learn from rewards that are clipped to this size, before that scale. The log keeps the true ones."""
+    """Learn from rewards that are clipped to plus or minus this, before reward_scale. The log keeps the true ones."""
     quantiles: Count | None = None
-    """Learn this many quantiles of the return instead of its mean."""
+    """Learn this many quantiles of the return, as in QR-DQN. None learns its mean."""
     normalize_observations: bool | None = None
-    """Standardise vector observations. None does so only for badly scaled features, and not for your own encoder."""
+    """Standardise vector observations. None standardises only badly scaled features, and none if you give an
+    encoder."""
     frame_stack: Count | None = None
-    """Observations that the network sees at once: 1, or 4 for a lone greyscale image."""
+    """How many of the latest observations the network reads. By default 1, or 4 if the observation is one greyscale
+    image."""
     dataset_share: Fraction = 0.5
-    """The share of each batch that comes from the dataset, if there is one."""
+    """The share of each online batch that comes from the dataset, if there is one."""
     cql_weight: NonNegative = 1.0
-    """The weight of CQL's penalty in pretraining, which keeps the policy near the dataset's. 0 is plain Q-learning."""
+    """The weight of the conservative Q-learning (CQL) penalty in pretraining, which keeps the policy near the
+    dataset's. 0 is plain Q-learning."""
     online_cql_weight: NonNegative = 0.0
-    """The same once the agent takes steps of its own."""
+    """The weight of the CQL penalty once the agent takes steps of its own."""
     hindsight: bool | Hindsight = False
-    """Relabel goals when sampling. The observations need the keys achieved_goal and desired_goal."""
+    """Relabel goals by hindsight experience replay: True, or an `hl.Hindsight`. The observations need the keys
+    achieved_goal and desired_goal."""
     encoder: EncoderFactory | None = None
-    """A function from the observation space to a module that gives [batch, features]."""
+    """Your own encoder: a function from the observation space to a module that gives `[batch, features]`."""
     head: HeadFactory | None = None
-    """A function from the numbers of features and outputs to a module, in the place of the MLP after the encoder."""
+    """A function from the numbers of inputs and outputs to a module, which replaces the MLP after the encoder."""
 
     pretrains_unasked: ClassVar = False
     learning_only: ClassVar = ("lr", "epsilon", "hindsight")
@@ -153,10 +161,8 @@ class DQN(Settings):
         return Abilities(takes_dataset=True, pretrains=True, relabels_goals=bool(self.hindsight))
 
     def resolved(self, spec: Spec) -> Any:
-        space = spec.observation_space
-        greyscale = is_image(space) and (space.shape or ())[0] == 1
-        others = {"frame_stack": 4 if greyscale else 1, "n_step": 1 if self.hindsight else int(DQN.n_step)}
-        return fill_defaults(self, _defaults_of(spec) | others)
+        frames, n_step = default_frame_stack(spec.observation_space), 1 if self.hindsight else int(DQN.n_step)
+        return fill_defaults(self, _defaults_of(spec) | {"frame_stack": frames, "n_step": n_step})
 
     def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> dict[str, Any]:
         return off_policy_defaults(
@@ -235,7 +241,12 @@ class QNetwork(Module):
 
 
 class DQNController(Controller):
-    """Epsilon-greedy among the legal actions. The carry is the stack of latest observations."""
+    """DQN's controller, which is epsilon-greedy among the legal actions. Its carry is the stack of frames.
+
+    Args:
+        settings: The `hl.DQN` that describes the network.
+        spec: The observation and action spaces of one environment, in training units.
+    """
 
     epsilon: Tensor
 
@@ -263,7 +274,15 @@ class DQNController(Controller):
         return Decision(only_legal(scores, legal).argmax(1), carry)
 
     def explore(self, q: Tensor, generator: torch.Generator) -> Tensor:
-        """From Q-values [rows, actions] to scores of the same shape, of which the best legal one is played."""
+        """Add exploration to the Q-values. A subclass may replace this epsilon-greedy rule.
+
+        Args:
+            q: The Q-values, `[rows, actions]`.
+            generator: The source of every random number.
+
+        Returns:
+            Scores `[rows, actions]`. In each row, the legal action with the highest score is played.
+        """
         at_random = torch.rand(q.shape[0], 1, device=q.device, generator=generator) < self.epsilon
         return torch.where(at_random, torch.rand(q.shape, device=q.device, generator=generator), q)
 
@@ -292,7 +311,16 @@ class DQNController(Controller):
 
 
 class DQNAgent(Agent):
-    """A subclass may replace `loss`, `draw`, `draw_offline`, `shape_reward`, `add_networks` or `make_optimizer`."""
+    """The agent that `hl.DQN` builds.
+
+    A subclass may replace `loss`, `q_target`, `draw`, `draw_offline`, `shape_reward`, `add_networks` or
+    `make_optimizer`.
+
+    Args:
+        settings: The `hl.DQN` that builds this agent. `self.settings` holds it with every default filled in.
+        spec: The observation and action spaces of one environment, in training units.
+        run: The device, the number of environments, the seed and the dataset of this run.
+    """
 
     controller: DQNController
     off_policy = True
@@ -306,12 +334,14 @@ class DQNAgent(Agent):
         self.target = self.controller.network.make_target()
         self.optimizer = self.make_optimizer()
         self.replay = transition_replay(self.settings, spec, _with_clipped_rewards(run, self.settings.reward_clip))
-        self.survey = Survey(self.controller.network.normalizer, self.replay.online, self.replay.dataset)
+        normalizer = self.controller.network.normalizer
+        self.normalizer_updater = NormalizerUpdater(normalizer, self.replay.online, self.replay.dataset)
         self._warned_of_divergence = False
         if self.settings.epsilon is not None:
             self.controller.epsilon.fill_(first_value("epsilon", self.settings.epsilon))
 
     def make_optimizer(self) -> Optimizer:
+        """Make the optimiser for all the agent's parameters. Its first rate is where the schedule starts."""
         return Adam(self.named_parameters(), self.settings.lr, max_grad_norm=self.settings.max_grad_norm)
 
     def observe(self, step: Step) -> None:
@@ -328,8 +358,7 @@ class DQNAgent(Agent):
             epsilon = value_at("epsilon", s.epsilon, clock.steps / clock.total)
         self.controller.epsilon.fill_(epsilon)
         if updates_due(clock, s.learning_starts, s.updates_per_step):
-            lr = self.optimizer.first_lr
-            self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if s.lr_decay else lr)
+            anneal_lr(self.optimizer, clock, s.lr_decay)
             if s.prioritized:
                 self.replay.current_beta.fill_(linear(s.beta_start, 1, clock.total, clock.steps))
 
@@ -338,14 +367,13 @@ class DQNAgent(Agent):
             yield from self._work_of_update(number, offline=False)
 
     def anneal_offline(self, clock: Clock) -> None:
-        lr = self.optimizer.first_lr
-        self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if self.settings.lr_decay else lr)
+        anneal_lr(self.optimizer, clock, self.settings.lr_decay)
 
     def due_offline(self, clock: Clock) -> Iterator[Work]:
         return self._work_of_update(clock.previous, offline=True)
 
     def _work_of_update(self, number: int, offline: bool) -> Iterator[Work]:
-        yield from self.survey.before_update(number)
+        yield from self.normalizer_updater.before_update(number)
         yield from self.replay.before_update(self.settings.batch_size, offline=offline)
         yield self.update_offline if offline else self.update
         if (number + 1) % self.settings.target_interval == 0:
@@ -377,14 +405,23 @@ class DQNAgent(Agent):
         return {"loss": loss.detach(), "grad_norm": grad_norm, **statistics, **penalties}
 
     def draw(self) -> Transitions:
+        """Draw the batch of an online update, from the replay and from any dataset."""
         return self.replay.draw(self.settings.batch_size)
 
     def draw_offline(self) -> Transitions:
+        """Draw the batch of an update of pretraining, from the dataset alone."""
         return self.replay.draw_offline(self.settings.batch_size)
 
     @torch.no_grad()
     def q_target(self, batch: Transitions) -> Tensor:
-        """[rows], or [rows, quantiles]. With `double`, the online network chooses (van Hasselt et al., 2016)."""
+        """Compute the n-step target. With `double`, the online network chooses the action (van Hasselt et al., 2016).
+
+        Args:
+            batch: The transitions that `draw` or `draw_offline` gave.
+
+        Returns:
+            The targets `[rows]`, or `[rows, quantiles]`, multiplied by `reward_scale`.
+        """
         network, s = self.controller.network, self.settings
         with eval_mode(network):
             next_q = self.target(batch.next_obs)
@@ -394,7 +431,15 @@ class DQNAgent(Agent):
         return td_target(reward, batch.discount, next_value)
 
     def loss(self, predicted: Tensor, target: Tensor) -> Tensor:
-        """Each row's loss, before the importance weights. Both arguments are [rows], or [rows, quantiles]."""
+        """Compute each row's loss, before the importance weights.
+
+        Args:
+            predicted: The Q-values of the actions that were taken: `[rows]`, or `[rows, quantiles]`.
+            target: What `q_target` gave, in the same shape.
+
+        Returns:
+            The losses, `[rows]`.
+        """
         if self.settings.quantiles:
             return quantile_loss(predicted, target, self.settings.huber_delta or 1.0)
         return td_loss(predicted, target, self.settings.huber_delta)

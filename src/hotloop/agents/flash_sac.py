@@ -1,4 +1,4 @@
-"""FlashSAC (Holiday Robotics): soft actor-critic with normalised networks and distributional critics.
+"""FlashSAC (Kim et al., 2026): soft actor-critic with normalised networks and distributional critics.
 
 `hl.SAC.flash()` chooses it, and `sac.py` declares its settings.
 """
@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotloop.agents.off_policy import transition_replay, warn_of_untrained_networks
-from hotloop.agents.survey import Survey, pooled_keys
+from hotloop.agents.normalization import NormalizerUpdater, pooled_keys
+from hotloop.agents.off_policy import SoftActorCritic
 from hotloop.contract import (
-    Agent,
     Clock,
     Controller,
     Decision,
@@ -32,11 +31,9 @@ from hotloop.nets.encoders import Encoder
 from hotloop.nets.frames import empty_stacks, join_frames, push_frame, shift_images
 from hotloop.nets.normalized import NormalizedResNet
 from hotloop.nets.normalizers import ObservationNormalizer, RunningMoments, SparingMoments
-from hotloop.optim import Adam, Optimizer, frozen_copy, polyak_update, updates_due
-from hotloop.optim.adam import Parameters
+from hotloop.optim import polyak_update, updates_due
 from hotloop.replay.transitions import Transitions
 from hotloop.spaces.structure import example_of, stacked_space
-from hotloop.system.seeds import Rng, derive_seed
 from hotloop.trees import Tree, tree_map
 
 PUBLISHED: dict[str, Any] = {
@@ -128,14 +125,14 @@ class FlashSACController(Controller):
         }
 
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
-        features = self.encoder(self.inputs(obs if self.frame_stack == 1 else push_frame(carry["frames"], obs, first)))
+        features = self._features(obs, carry, first)
         action = self.distribution.mode(self.actor(features, False)[0])
         return self.q_values(features, action).amin(0) * self.reward_divisor
 
     def action_values(
         self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None, action: Tree = None
     ) -> Tensor:
-        features = self.encoder(self.inputs(obs if self.frame_stack == 1 else push_frame(carry["frames"], obs, first)))
+        features = self._features(obs, carry, first)
         return self.q_values(features, action).amin(0) * self.reward_divisor
 
     def inputs(self, obs: Tree) -> Tree:
@@ -145,14 +142,25 @@ class FlashSACController(Controller):
         """[critics, rows], in scaled rewards, by BatchNorm's running statistics."""
         return self.critics(torch.cat([features, action], 1), False).softmax(2) @ self.atoms
 
+    def _features(self, obs: Tree, carry: Tree, first: Tensor) -> Tensor:
+        return self.encoder(self.inputs(obs if self.frame_stack == 1 else push_frame(carry["frames"], obs, first)))
 
-class FlashSACAgent(Agent):
-    """A subclass may replace either loss, `draw`, `shape_reward`, `add_networks` or `make_optimizer`."""
+
+class FlashSACAgent(SoftActorCritic):
+    """The agent that `hl.SAC.flash()` builds.
+
+    A subclass may replace `actor_loss`, `critic_loss`, `draw`, `shape_reward`, `add_networks`, `actor_parameters` or
+    `make_optimizer`.
+
+    Args:
+        settings: The `hl.SAC` that builds this agent. `self.settings` holds it with every default filled in.
+        spec: The observation and action spaces of one environment, in training units.
+        run: The device, the number of environments, the seed and the dataset of this run.
+    """
 
     controller: FlashSACController
     running_return: Tensor
     largest_return: Tensor
-    off_policy = True
 
     def __init__(self, settings: Any, spec: Spec, run: Run) -> None:
         super().__init__()
@@ -162,25 +170,10 @@ class FlashSACAgent(Agent):
         self.returns = RunningMoments((), eps=1e-8)
         self.register_buffer("running_return", torch.zeros(run.num_envs))
         self.register_buffer("largest_return", torch.zeros(()))
-        self.add_networks(spec)
-        self.to(run.device)
-        controller = self.controller
-        self.target_encoder, self.target_critics = frozen_copy(controller.encoder), frozen_copy(controller.critics)
-        of_actor = set(self.actor_parameters())
-        self.actor_optimizer = self.make_optimizer((name, p) for name, p in self.named_parameters() if p in of_actor)
-        self.critic_optimizer = self.make_optimizer((n, p) for n, p in self.named_parameters() if p not in of_actor)
-        self.replay, self.rng = transition_replay(s, spec, run), Rng(derive_seed(run.seed, "noise"), run.device)
-        self.survey = Survey(controller.normalizer, self.replay.online, self.replay.dataset)
+        self._prepare_to_learn(spec, run)
+        self.normalizer_updater = NormalizerUpdater(self.controller.normalizer, self.replay.online, self.replay.dataset)
         if self.replay.dataset is not None:  # it may hold returns that the agent has yet to meet
             self.largest_return.copy_(self.replay.dataset.largest_return(s.gamma))
-
-    def actor_parameters(self) -> list[Tensor]:
-        """What the actor's loss trains. The critics' loss trains all else."""
-        return [self.log_temperature, *self.controller.actor.parameters(), *self.controller.distribution.parameters()]
-
-    def make_optimizer(self, parameters: Parameters) -> Optimizer:
-        """Called once for the actor with the temperature, and once for all else."""
-        return Adam(parameters, self.settings.lr)
 
     def observe(self, step: Step) -> None:
         """Rewards are stored as they are. Their scale keeps every discounted return so far within the support."""
@@ -188,7 +181,7 @@ class FlashSACAgent(Agent):
         self.replay.observe(step._replace(reward=reward))
         counted = step.valid & reward.isfinite()
         so_far = self.settings.gamma * self.running_return + torch.where(counted, reward, 0)
-        came_trained = self.controller.has_learned & (self.returns.count == 0)  # its critics know their old units
+        came_trained = self.controller.has_learned & (self.returns.count == 0)  # it keeps its reward scale
         self.largest_return.clamp_(min=came_trained * LARGEST_VALUE * self.controller.reward_divisor)
         self.returns.update(so_far, counted)
         self.running_return.copy_(torch.where(step.terminated | step.truncated, 0, so_far))
@@ -211,7 +204,7 @@ class FlashSACAgent(Agent):
     def due(self, clock: Clock) -> Iterator[Work]:
         s = self.settings
         for number in updates_due(clock, s.learning_starts, s.updates_per_step):
-            yield from self.survey.before_update(number)
+            yield from self.normalizer_updater.before_update(number)
             yield from self.replay.before_update(s.batch_size)
             yield self.update if number % s.actor_interval == 0 else self.update_critics
 
@@ -225,7 +218,12 @@ class FlashSACAgent(Agent):
         return self._train_critics(batch, self.controller.encoder(batch.obs))
 
     def draw(self) -> Transitions:
-        """A batch whose `obs` has twice the rows: the observations, then their successors. BatchNorm sees both."""
+        """Draw the batch of an update.
+
+        Returns:
+            Transitions whose `obs` has twice the rows: the observations, and then their successors, so that BatchNorm
+            sees both. `next_obs` is None.
+        """
         batch = self.replay.draw(self.settings.batch_size)
 
         def joined(obs: Tensor, next_obs: Tensor) -> Tensor:
@@ -236,17 +234,29 @@ class FlashSACAgent(Agent):
         return batch._replace(obs=shift_images(both, self.settings.image_shift, self.rng.generator), next_obs=None)
 
     def actor_loss(self, features: Tensor, action: Tensor, log_prob: Tensor) -> Tensor:
-        """Each row's loss, for the actions that the actor has just drawn."""
+        """Compute the actor's loss for each row.
+
+        Args:
+            features: The encoded observations, `[rows, features]`. No gradient flows back through them.
+            action: The actions that the actor has just drawn, `[rows, actions]`, with their gradient.
+            log_prob: The log-densities of those actions, `[rows]`.
+
+        Returns:
+            The losses, `[rows]`.
+        """
         return self.log_temperature.detach().exp() * log_prob - self.controller.q_values(features, action).amin(0)
 
     def critic_loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Each row's cross-entropy, from the critics' logits [critics, rows, atoms] and the masses [rows, atoms]."""
-        return -(target * logits.log_softmax(2)).sum(2).mean(0)
+        """Compute the critics' cross-entropy for each row, before the importance weights.
 
-    def report(self, metrics: dict[str, float]) -> dict[str, float]:
-        self.replay.check_goal_rewards()
-        warn_of_untrained_networks(self, self.critic_optimizer)
-        return {"temperature": math.exp(self.log_temperature.item()), "lr": float(self.critic_optimizer.lr)}
+        Args:
+            logits: Each critic's logits over the return's atoms, `[critics, rows, atoms]`.
+            target: The target's probability of each atom, `[rows, atoms]`.
+
+        Returns:
+            The losses, `[rows]`.
+        """
+        return -(target * logits.log_softmax(2)).sum(2).mean(0)
 
     def _sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         noise = torch.randn(len(outputs), self.controller.actions, device=self.device, generator=self.rng.generator)

@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from hotloop.agents.advice import require_actions, ways_with_a_dataset
+from hotloop.agents.common import anneal_lr
 from hotloop.agents.off_policy import off_policy_defaults
 from hotloop.contract import (
     Abilities,
@@ -32,7 +33,7 @@ from hotloop.errors import DatasetError, SettingError, SpaceError
 from hotloop.nets.distributions import only_legal
 from hotloop.nets.encoders import Encoder, has_image
 from hotloop.nets.mlp import HeadFactory
-from hotloop.optim import Adam, Optimizer, linear, updates_due
+from hotloop.optim import Adam, Optimizer, updates_due
 from hotloop.planning.cem import CrossEntropySearch, next_start, require_enough_plans
 from hotloop.planning.rollouts import Score, score_plans
 from hotloop.planning.shooting import Rule, ShootingSearch, one_hot
@@ -62,50 +63,55 @@ PLANS_PER_DIMENSION, DISCRETE_PLANS, PLANS_PER_ELITE = 40, 400, 8
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class MPC(Settings):
-    """Planning through a learned ensemble: the cross-entropy method for Box actions, random shooting for Discrete."""
+    """Model-predictive control: learns an ensemble of dynamics models, and plans through it at every step.
+
+    It plans Box actions by the cross-entropy method, and Discrete ones by random shooting.
+    """
 
     horizon: Count = 25
     """Steps in a plan. A reward further ahead is not seen."""
     population: Count | None = None
-    """Plans tried at once: 40 for each dimension of a Box, or 400 with Discrete actions."""
+    """Plans that are tried at once. By default 40 for each dimension of a Box, or 400 with Discrete actions."""
     elites: Count | None = None
-    """The best plans, to which the next draws are fitted: an eighth of the population. Box actions only."""
+    """How many of the best plans the next draws are fitted to. By default an eighth of the population. Box actions
+    only."""
     iterations: Count = 3
-    """Rounds of drawing and refitting. Box actions only."""
+    """Rounds of drawing plans and refitting to the best, for each decision. Box actions only."""
     smoothing: Fraction = 0.25
     """The share of the old mean and variance that a refit keeps. Box actions only."""
     warm_start: bool = True
     """Begin each search from the rest of the last plan. Box actions only."""
     rule: Rule = "mean"
-    """Value a first action by the mean or by the best of its plans. Discrete actions only."""
+    """Whether a first action is valued by the mean or by the best of its plans. Discrete actions only."""
     rollouts: Count | None = None
-    """Rollouts that score each plan: one by every member of the ensemble, or just 1 with Discrete actions."""
+    """Rollouts that score each plan. By default one by every member of the ensemble, or 1 with Discrete actions."""
     gamma: Fraction = 1.0
     """The discount per step of a plan."""
     hidden: Widths = (64, 64)
-    """Each member's layer widths."""
+    """Layer widths of each member of the ensemble."""
     ensemble: Count = 5
-    """Members of the ensemble."""
+    """The number of networks in the model's ensemble."""
     lr: Rate = 2e-3
-    """Adam's rate at the start."""
+    """Adam's learning rate at the start. A function of the run's progress, from 0 to 1, gives a schedule."""
     lr_decay: bool = True
-    """Lower the rate linearly to 0 over pretraining, and again over the run."""
+    """Lower the learning rate linearly to 0 over pretraining, and again over the run."""
     batch_size: Count = DefaultCount(64)
-    """Transitions per update, for each member. It grows with many environments."""
+    """Transitions per update, for each member of the ensemble. The default grows with more than 16 environments."""
     max_grad_norm: Positive | None = 10.0
-    """The limit on the gradient's norm."""
+    """The gradient is scaled down if its norm is above this. None sets no limit."""
     capacity: Count = DefaultCount(100_000)
-    """Transitions that the replay holds. It grows with many environments."""
+    """Transitions that the replay holds. The default grows with more than 16 environments."""
     learning_starts: WholeNumber = DefaultCount(200)
-    """Steps before the first update, until which actions are random. It grows with many environments."""
+    """Steps before the first update, until which actions are random. The default grows with more than 16
+    environments."""
     updates_per_step: Positive = DefaultNumber(2.0)
-    """Updates per transition. It falls with many environments."""
+    """Updates of the model for each transition that is collected. The default falls with more than 16 environments."""
     epsilon: Fraction = 0.05
-    """The share of random actions in training, once there is a model."""
+    """The probability of a random action in training, once there is a model."""
     held_out: Annotated[float, Range(0, 0.5)] = 0.05
-    """The share of transitions that is never learned from, and gives held_out_error."""
+    """The share of transitions that is never learned from, on which the log's held_out_error is measured."""
     head: HeadFactory | None = None
-    """A function from the numbers of inputs and outputs to a module, in the place of each member's MLP."""
+    """A function from the numbers of inputs and outputs to a module, which replaces each member's MLP."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -119,7 +125,7 @@ class MPC(Settings):
         if not isinstance(spec.action_space, Box):
             return fill_defaults(self, {"population": DISCRETE_PLANS, "rollouts": 1})
         population = self.population or PLANS_PER_DIMENSION * spec.action_space.shape[0]
-        # If plans met different members, the elites would just be those that met the most hopeful one.
+        # If plans met different members, the elites would just be those that met the most optimistic one.
         defaults = {"population": population, "elites": -(-population // PLANS_PER_ELITE), "rollouts": self.ensemble}
         return fill_defaults(self, defaults)
 
@@ -261,12 +267,20 @@ class DiscreteController(MPCController):
 
 
 def is_held_out(slots: Tensor, share: float) -> Tensor:
-    """Multiples of the golden ratio spread evenly, and fall into step with no episode length."""
+    """A hash of the slot, by the golden ratio, whose multiples spread evenly whatever the episodes' length."""
     return (slots + 1) * 0x9E3779B9 % 2**32 < int(share * 2**32)
 
 
 class MPCAgent(Agent):
-    """A subclass may replace `loss`, `shape_reward`, `add_networks` or `make_optimizer`."""
+    """The agent that `hl.MPC` builds.
+
+    A subclass may replace `loss`, `shape_reward`, `add_networks` or `make_optimizer`.
+
+    Args:
+        settings: The `hl.MPC` that builds this agent. `self.settings` holds it with every default filled in.
+        spec: The observation and action spaces of one environment, in training units.
+        run: The device, the number of environments, the seed and the dataset of this run.
+    """
 
     controller: MPCController
     off_policy = True
@@ -283,6 +297,7 @@ class MPCAgent(Agent):
         self.replay = ChunkReplay(s.capacity, spec, run, gamma=1.0)
 
     def make_optimizer(self) -> Optimizer:
+        """Make the optimiser for all the agent's parameters. Its first rate is where the schedule starts."""
         return Adam(self.named_parameters(), self.settings.lr, max_grad_norm=self.settings.max_grad_norm)
 
     def observe(self, step: Step) -> None:
@@ -292,8 +307,7 @@ class MPCAgent(Agent):
         self.replay.interrupt()
 
     def anneal(self, clock: Clock) -> None:
-        lr = self.optimizer.first_lr
-        self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if self.settings.lr_decay else lr)
+        anneal_lr(self.optimizer, clock, self.settings.lr_decay)
 
     anneal_offline = anneal
 
@@ -314,7 +328,18 @@ class MPCAgent(Agent):
         return self._update(self.replay.draw_offline(self.rows_per_update))
 
     def loss(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, terminated: Tensor) -> Fit:
-        """Each row's loss, and its squared error for the log. The action is as the model reads it."""
+        """Compute the model's loss for each row.
+
+        Args:
+            state: The observations as flat vectors, `[rows, state_size]`.
+            action: The actions `[rows, action_size]`: from -1 to 1 for a Box, and one-hot for Discrete ones.
+            reward: The rewards, `[rows]`.
+            next_state: The states that followed, `[rows, state_size]`.
+            terminated: Whether the task ended, bool `[rows]`. A time limit is not a termination.
+
+        Returns:
+            A pair of tensors `[rows]`: the losses, and the squared errors that the log shows.
+        """
         return self.controller.model.fit(state, action, reward, next_state, terminated)
 
     def report(self, metrics: dict[str, float]) -> dict[str, float]:

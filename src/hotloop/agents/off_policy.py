@@ -1,20 +1,23 @@
-"""What the off-policy agents share: their replay, and defaults that follow the number of environments.
+"""What the off-policy agents share: their replay, defaults that follow the number of environments, and SAC's base.
 
-A card takes about as long for an update of thousands of rows as for one of a hundred, and about as long for a step
+A GPU takes about as long for an update of thousands of rows as for one of a hundred, and about as long for a step
 of thousands of environments as for one. So more environments get larger updates, not more of them.
 """
 
 import math
 from typing import Any
 
+from torch import Tensor, nn
+
 from hotloop.agents.advice import ways_with_a_dataset
 from hotloop.contract import Agent, Run, Spec
 from hotloop.errors import DatasetError, SettingError, warn
-from hotloop.optim import Adam, Optimizer
+from hotloop.optim import Adam, Optimizer, frozen_copy
+from hotloop.optim.adam import Parameters
 from hotloop.replay.hindsight import Hindsight
 from hotloop.replay.transitions import TransitionReplay
 from hotloop.settings import FEW_ENVS
-from hotloop.system.seeds import derive_seed
+from hotloop.system.seeds import Rng, derive_seed
 
 _LARGEST_BATCH_GROWTH = 32
 _WARM_UP_STEPS, _REPLAYED_STEPS = 10, 100  # of each environment, at the least
@@ -73,13 +76,51 @@ def transition_replay(settings: Any, spec: Spec, run: Run) -> TransitionReplay:
     )
 
 
-def warn_of_untrained_networks(agent: Agent, critic_optimizer: Optimizer) -> None:
-    """With two optimisers, an added network goes to the critics', though only the actor's loss may read it."""
-    added = set(critic_optimizer.trained) - set(agent.controller.parameters())
-    if added and isinstance(critic_optimizer, Adam) and critic_optimizer.steps > 0:
-        idle = added.intersection(critic_optimizer.without_gradient())
-        if names := [name for name, parameter in agent.named_parameters() if parameter in idle]:
-            warn(
-                f"The critics' loss gives no gradient to {', '.join(names)}. If the actor's loss should train "
-                "that, add it to what the agent's actor_parameters() gives."
-            )
+class SoftActorCritic(Agent):
+    """What SAC and FlashSAC have in common: a temperature, target critics, two optimisers and a replay."""
+
+    controller: Any
+    settings: Any
+    log_temperature: nn.Parameter
+    off_policy = True
+
+    def _prepare_to_learn(self, spec: Spec, run: Run) -> None:
+        """Called once the controller and the temperature exist."""
+        self.add_networks(spec)
+        self.to(run.device)
+        controller = self.controller
+        self.target_encoder, self.target_critics = frozen_copy(controller.encoder), frozen_copy(controller.critics)
+        of_actor = set(self.actor_parameters())
+        self.actor_optimizer = self.make_optimizer((name, p) for name, p in self.named_parameters() if p in of_actor)
+        self.critic_optimizer = self.make_optimizer((n, p) for n, p in self.named_parameters() if p not in of_actor)
+        self.replay = transition_replay(self.settings, spec, run)
+        self.rng = Rng(derive_seed(run.seed, "noise"), run.device)
+
+    def actor_parameters(self) -> list[Tensor]:
+        """The parameters that the actor's loss trains. The critics' loss trains all the others."""
+        return [self.log_temperature, *self.controller.actor.parameters(), *self.controller.distribution.parameters()]
+
+    def make_optimizer(self, parameters: Parameters) -> Optimizer:
+        """Make an optimiser. It is called twice: for the actor with the temperature, and for everything else.
+
+        Args:
+            parameters: The `(name, parameter)` pairs that it is to train.
+        """
+        return Adam(parameters, self.settings.lr)
+
+    def report(self, metrics: dict[str, float]) -> dict[str, float]:
+        self.replay.check_goal_rewards()
+        self._warn_of_untrained_networks()
+        return {"temperature": math.exp(self.log_temperature.item()), "lr": float(self.critic_optimizer.lr)}
+
+    def _warn_of_untrained_networks(self) -> None:
+        """An added network goes to the critics' optimiser, though it may be only the actor's loss that reads it."""
+        optimizer = self.critic_optimizer
+        added = set(optimizer.trained) - set(self.controller.parameters())
+        if added and isinstance(optimizer, Adam) and optimizer.steps > 0:
+            idle = added.intersection(optimizer.without_gradient())
+            if names := [name for name, parameter in self.named_parameters() if parameter in idle]:
+                warn(
+                    f"The critics' loss gives no gradient to {', '.join(names)}. If the actor's loss should train "
+                    "that, add it to what the agent's actor_parameters() gives."
+                )

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from hotloop.agents import flash_sac
 from hotloop.agents.advice import require_actions
-from hotloop.agents.off_policy import off_policy_defaults, transition_replay, warn_of_untrained_networks
-from hotloop.agents.survey import pooled_keys
+from hotloop.agents.normalization import pooled_keys
+from hotloop.agents.off_policy import SoftActorCritic, off_policy_defaults
 from hotloop.contract import (
     Abilities,
     Agent,
@@ -37,8 +37,7 @@ from hotloop.nets.frames import empty_stacks, join_frames, push_frame, shift_ima
 from hotloop.nets.mlp import MLP, CustomEnsemble, CustomHead, EnsembleMLP, HeadFactory
 from hotloop.nets.modes import eval_mode
 from hotloop.nets.normalizers import ObservationNormalizer
-from hotloop.optim import Adam, Optimizer, frozen_copy, linear, polyak_update, updates_due
-from hotloop.optim.adam import Parameters
+from hotloop.optim import linear, polyak_update, updates_due
 from hotloop.replay.hindsight import Hindsight
 from hotloop.replay.transitions import Transitions
 from hotloop.settings import (
@@ -56,7 +55,6 @@ from hotloop.settings import (
 )
 from hotloop.spaces.structure import example_of, stacked_space
 from hotloop.system.ranks import share_among
-from hotloop.system.seeds import Rng, derive_seed
 from hotloop.trees import Tree
 
 VECTOR_DEFAULTS: dict[str, Any] = {"lr": 2e-3, "batch_size": 128, "capacity": 1_000_000}
@@ -70,59 +68,68 @@ class SAC(Settings):
     """Soft actor-critic for bounded Box actions. A setting left at None is chosen to suit the task."""
 
     lr: Rate | None = None
-    """Adam's rate at the start: 2e-3, or 2.5e-4 with images."""
+    """Adam's learning rate at the start. By default 2e-3, or 2.5e-4 with images. A function of the run's progress, from
+    0 to 1, gives a schedule."""
     lr_decay: bool = True
-    """Lower the rate to 0 over the last quarter of the run. The flash recipe halves it along a cosine."""
+    """Lower the learning rate to 0 over the last quarter of the run. FlashSAC instead halves it along a cosine."""
     gamma: Fraction = 0.99
     """The discount per step."""
     hidden: Widths = (256, 256)
-    """Layer widths of the actor and of each critic, after the encoder."""
+    """Layer widths of the actor and of each critic, after the encoder. FlashSAC has one residual block for each."""
     layer_norm: bool = True
-    """Normalise each hidden layer, which keeps Q-values from running away."""
+    """Put LayerNorm in each hidden layer, which keeps Q-values from diverging."""
     batch_size: Count | None = None
-    """Transitions per update: 128, or 64 with images. It grows with many environments."""
+    """Transitions per update. By default 128, or 64 with images, and more with over 16 environments."""
     capacity: Count | None = None
-    """Transitions that the replay holds: a million, or 100,000 with images. It grows with many environments."""
+    """Transitions that the replay holds. By default a million, or 100,000 with images, and at least 100 for each
+    environment."""
     learning_starts: WholeNumber = DefaultCount(5_000)
-    """Steps before the first update, until which actions are random. It grows with many environments."""
+    """Steps before the first update, until which actions are random. The default grows with more than 16
+    environments."""
     updates_per_step: Positive = DefaultNumber(1.0)
-    """Updates of the critics per transition. It falls with many environments."""
+    """Updates of the critics for each transition that is collected. The default falls with more than 16
+    environments."""
     actor_interval: Count = 2
-    """Updates of the critics for each one of the actor and the temperature."""
+    """Updates of the critics for each update of the actor and the temperature."""
     critics: Count = 2
-    """How many critics. With more than two, the target takes the lower of two random ones, and the actor their mean."""
+    """The number of critics. With more than two, the target takes the lower of two random ones, and the actor maximises
+    the mean of all. FlashSAC always takes the lowest."""
     target_tau: Fraction = 0.02
-    """How far the target critics move towards the critics after each update."""
+    """The share of the way that the target critics move towards the critics after each update."""
     initial_temperature: Positive = 1.0
-    """The weight of the entropy at the start. It is then tuned to reach target_entropy."""
+    """The weight of the entropy bonus at the start. It is then tuned to reach target_entropy."""
     target_entropy: float = -0.5
-    """The policy's wanted entropy, for each dimension of the action."""
+    """The entropy that the policy is steered to, for each dimension of the action."""
     n_step: Count = 1
-    """Rewards summed before bootstrapping."""
+    """How many rewards are summed before bootstrapping."""
     prioritized: bool = False
-    """Sample in proportion to the TD error."""
+    """Use prioritised replay, which draws transitions with a large TD error more often."""
     alpha: NonNegative = 0.6
-    """The exponent of priorities."""
+    """Prioritised replay's exponent on the TD errors. 0 draws uniformly."""
     beta_start: Fraction = 0.4
-    """The exponent of importance weights, which rises to 1 over the run."""
+    """Prioritised replay's exponent on the importance weights at the start. It rises to 1 over the run."""
     dataset_share: Fraction = 0.5
     """The share of each batch that comes from the dataset, if there is one."""
     hindsight: bool | Hindsight = False
-    """Relabel goals when sampling. The observations need the keys achieved_goal and desired_goal."""
+    """Relabel goals by hindsight experience replay: True, or an `hl.Hindsight`. The observations need the keys
+    achieved_goal and desired_goal."""
     normalize_observations: bool = True
-    """Standardise vector observations by running statistics. The flash recipe does so only for badly scaled ones."""
+    """Standardise vector observations by running statistics. FlashSAC does so only for badly scaled features."""
     frame_stack: Count = 1
-    """Observations that the networks see at once."""
+    """How many of the latest observations the networks read."""
     image_shift: WholeNumber = 4
     """Shift each image of a batch at random, by up to this many pixels."""
     encoder: EncoderFactory | None = None
-    """A function from the observation space to a module that gives [batch, features]. The critics train it."""
+    """Your own encoder: a function from the observation space to a module that gives `[batch, features]`. The critics
+    train it."""
     actor_head: HeadFactory | None = None
-    """A function from the numbers of features and outputs to a module, in the place of the actor's MLP."""
+    """A function from the numbers of inputs and outputs to a module, which replaces the actor's MLP."""
     critic_head: HeadFactory | None = None
-    """The same for each critic, which reads the features joined to the action."""
+    """A function from the numbers of inputs and outputs to a module, which replaces each critic's MLP. Its input is the
+    features joined to the action."""
     recipe: Literal["plain", "flash"] = "plain"
-    """flash is FlashSAC's networks and update. hl.SAC.flash() also gives its published settings."""
+    """Which networks and update to use: plain SAC's, or FlashSAC's. `hl.SAC.flash()` also sets FlashSAC's published
+    values."""
 
     learning_only: ClassVar = ("lr", "hindsight")
     only_at_start: ClassVar = ("initial_temperature",)
@@ -139,7 +146,11 @@ class SAC(Settings):
 
     @classmethod
     def flash(cls, **changes: Any) -> "SAC":
-        """FlashSAC's published settings, for a GPU and a massively parallel simulator."""
+        """FlashSAC (Kim et al., 2026) with its published settings, for a GPU and a massively parallel simulator.
+
+        Args:
+            **changes: Any settings of `hl.SAC`, which replace the preset's values.
+        """
         return cls(**flash_sac.PUBLISHED | changes)
 
     def abilities(self, has_rewards: bool) -> Abilities:
@@ -163,7 +174,14 @@ class SAC(Settings):
         return self.frame_stack
 
     def make_distribution(self, action_space: gym.Space) -> SquashedGaussian:
-        """A subclass may give any module that has the `size`, `mode` and `sample` of this one."""
+        """Make the policy's action distribution. A subclass may replace this.
+
+        Args:
+            action_space: The space of one environment's actions, in training units.
+
+        Returns:
+            Any module that has the `size`, `mode` and `sample` of `hotloop.nets.SquashedGaussian`.
+        """
         return SquashedGaussian(action_space, flash_sac.LOG_STD_RANGE if self.recipe == "flash" else (-5.0, 2.0))
 
     def controller(self, spec: Spec) -> Controller:
@@ -227,13 +245,13 @@ class SACController(Controller):
 
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
         """The lowest critic's value of the greedy action. It includes the entropy's bonus for the later steps."""
-        features = self.encoder(self.inputs(obs if carry is None else push_frame(carry, obs, first)))
+        features = self._features(obs, carry, first)
         return q_values(self.critics, features, self.distribution.mode(self.actor(features))).amin(0)
 
     def action_values(
         self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None, action: Tree = None
     ) -> Tensor:
-        features = self.encoder(self.inputs(obs if carry is None else push_frame(carry, obs, first)))
+        features = self._features(obs, carry, first)
         return q_values(self.critics, features, action).amin(0)
 
     def inputs(self, obs: Tree) -> Tree:
@@ -245,17 +263,28 @@ class SACController(Controller):
         noise = torch.randn(len(features), self.actions, device=features.device, generator=generator)
         return self.distribution.sample(self.actor(features), noise)
 
+    def _features(self, obs: Tree, carry: Tree, first: Tensor) -> Tensor:
+        return self.encoder(self.inputs(obs if carry is None else push_frame(carry, obs, first)))
+
 
 def q_values(critics: nn.Module, features: Tensor, action: Tensor) -> Tensor:
     """[critics, rows]."""
     return critics(torch.cat([features, action], 1)).squeeze(2)
 
 
-class SACAgent(Agent):
-    """A subclass may replace either loss, `draw`, `shape_reward`, `add_networks` or `make_optimizer`."""
+class SACAgent(SoftActorCritic):
+    """The agent that `hl.SAC` builds with the plain recipe.
+
+    A subclass may replace `actor_loss`, `critic_loss`, `q_target`, `draw`, `shape_reward`, `add_networks`,
+    `actor_parameters` or `make_optimizer`.
+
+    Args:
+        settings: The `hl.SAC` that builds this agent. `self.settings` holds it with every default filled in.
+        spec: The observation and action spaces of one environment, in training units.
+        run: The device, the number of environments, the seed and the dataset of this run.
+    """
 
     controller: SACController
-    off_policy = True
 
     def __init__(self, settings: SAC, spec: Spec, run: Run) -> None:
         super().__init__()
@@ -264,25 +293,10 @@ class SACAgent(Agent):
         self.settings = s = settings_for_run(settings, spec, run)
         self.device, self.controller = run.device, s.controller(spec)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(s.initial_temperature)))
-        self.add_networks(spec)
-        self.to(run.device)
-        controller = self.controller
-        self.target_encoder, self.target_critics = frozen_copy(controller.encoder), frozen_copy(controller.critics)
-        of_actor = set(self.actor_parameters())
-        self.actor_optimizer = self.make_optimizer((name, p) for name, p in self.named_parameters() if p in of_actor)
-        self.critic_optimizer = self.make_optimizer((n, p) for n, p in self.named_parameters() if p not in of_actor)
-        self.replay, self.rng = transition_replay(s, spec, run), Rng(derive_seed(run.seed, "noise"), run.device)
+        self._prepare_to_learn(spec, run)
         if (dataset := self.replay.dataset) is not None:
-            share_among(run.ranks, controller)
-            controller.normalizer.update(dataset.fields.tensors["obs"], dataset.lanes.flags != 0)
-
-    def actor_parameters(self) -> list[Tensor]:
-        """What the actor's loss trains. The critics' loss trains all else."""
-        return [self.log_temperature, *self.controller.actor.parameters(), *self.controller.distribution.parameters()]
-
-    def make_optimizer(self, parameters: Parameters) -> Optimizer:
-        """Called once for the actor with the temperature, and once for all else."""
-        return Adam(parameters, self.settings.lr)
+            share_among(run.ranks, self.controller)
+            self.controller.normalizer.update(dataset.fields.tensors["obs"], dataset.lanes.flags != 0)
 
     def observe(self, step: Step) -> None:
         self.replay.observe(step._replace(reward=self.reward_to_learn(step)))
@@ -321,7 +335,7 @@ class SACAgent(Agent):
         return self._train_critics(self.draw())[1]
 
     def draw(self) -> Transitions:
-        """A batch whose observations are as the encoder reads them."""
+        """Draw the batch of an update. Its observations are standardised and shifted, as the encoder reads them."""
         batch, pixels = self.replay.draw(self.settings.batch_size), self.settings.image_shift
         obs, next_obs = (
             shift_images(self.controller.inputs(x), pixels, self.rng.generator) for x in (batch.obs, batch.next_obs)
@@ -330,29 +344,48 @@ class SACAgent(Agent):
 
     @torch.no_grad()
     def q_target(self, batch: Transitions) -> Tensor:
-        """The soft Bellman target, [rows] (Haarnoja et al., 2018, equations 3 and 6)."""
+        """Compute the soft Bellman target (Haarnoja et al., 2018, equations 3 and 6).
+
+        Args:
+            batch: The transitions that `draw` gave.
+
+        Returns:
+            The targets, `[rows]`.
+        """
         controller, generator = self.controller, self.rng.generator
         with eval_mode(controller):
             action, log_prob = controller.sample(controller.encoder(batch.next_obs), generator)
         q = q_values(self.target_critics, self.target_encoder(batch.next_obs), action)
-        if len(q) > 2:  # the lowest of many would be far too low (Chen et al., 2021)
+        if len(q) > 2:  # REDQ (Chen et al., 2021): the minimum over all of them would be far too low
             q = q[torch.rand(len(q), device=q.device, generator=generator).argsort()[:2]]
         return td_target(batch.reward, batch.discount, q.amin(0) - self.log_temperature.exp() * log_prob)
 
     def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
-        """Each row's loss, before the importance weights, from the critics' values [critics, rows]."""
+        """Compute the critics' loss for each row, before the importance weights.
+
+        Args:
+            q: Each critic's value of the action that was taken, `[critics, rows]`.
+            target: What `q_target` gave, `[rows]`.
+
+        Returns:
+            The losses, `[rows]`.
+        """
         return td_loss(q, target).mean(0)
 
     def actor_loss(self, features: Tensor, action: Tensor, log_prob: Tensor) -> Tensor:
-        """Each row's loss (Haarnoja et al., 2018, equation 9), for the actions that the actor has just drawn."""
+        """Compute the actor's loss for each row (Haarnoja et al., 2018, equation 9).
+
+        Args:
+            features: The encoded observations, `[rows, features]`. No gradient flows back through them.
+            action: The actions that the actor has just drawn, `[rows, actions]`, with their gradient.
+            log_prob: The log-densities of those actions, `[rows]`.
+
+        Returns:
+            The losses, `[rows]`.
+        """
         with eval_mode(self.controller.critics):
             q = q_values(self.controller.critics, features, action)
         return self.log_temperature.detach().exp() * log_prob - (q.mean(0) if len(q) > 2 else q.amin(0))
-
-    def report(self, metrics: dict[str, float]) -> dict[str, float]:
-        self.replay.check_goal_rewards()
-        warn_of_untrained_networks(self, self.critic_optimizer)
-        return {"temperature": math.exp(self.log_temperature.item()), "lr": float(self.critic_optimizer.lr)}
 
     def _train_critics(self, batch: Transitions) -> tuple[Tensor, Metrics]:
         """Also gives the batch's features, which the actor reads but does not train."""

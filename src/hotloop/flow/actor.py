@@ -22,14 +22,17 @@ Flow: TypeAlias = Callable[[Any, Tensor, Any, Any], Tensor]
 
 
 class FlowMapActor(Network):
-    """An MLP on the observation, the point and both times. It gives the average velocity (Boffi et al., 2025).
+    """A flow map as an MLP (Boffi et al., 2025).
+
+    Time runs from 0, which is noise, to 1, which is an action. The network gives the average velocity of the jump
+    between two times, so one pass from 0 to 1 turns noise into an action.
 
     Args:
         obs_dim: The size of an observation, or of its features.
-        action_dim: The size of an action, or of a whole chunk.
+        action_dim: The size of an action, or of a whole chunk of actions.
         hidden: The MLP's layer widths.
-        time_features: How many sines and cosines stand for each time. 0 gives the raw times.
-        head: Makes a network of your own in the place of the MLP.
+        time_features: How many sines and cosines stand for each time. It must be even, and 0 gives the raw times.
+        head: A function from the numbers of inputs and outputs to a module, which replaces the MLP.
     """
 
     frequencies: Tensor
@@ -61,13 +64,34 @@ class FlowMapActor(Network):
                 (nn.init.xavier_uniform_ if parameter.dim() == 2 else nn.init.zeros_)(parameter)
 
     def forward(self, obs: Tensor, x: Tensor, r: Time, t: Time) -> Tensor:
-        """The average velocity, for [rows, obs_dim] and [rows, action_dim]. A time is a number, or one per row."""
+        """Give the average velocity `u` of a jump, which takes `x` to `x + (t - r) * u`.
+
+        Args:
+            obs: The observations, `[rows, obs_dim]`.
+            x: The points at time `r`, `[rows, action_dim]`.
+            r: The time at which the jump starts: a number, or `[rows, 1]`.
+            t: The time at which the jump ends. Where it equals `r`, the result is the instantaneous velocity.
+
+        Returns:
+            The velocities, `[rows, action_dim]`.
+        """
         return self.net(self._inputs(obs, x, r, t))
 
     def sample(
         self, obs: Tensor, steps: int = 1, *, generator: torch.Generator | None = None, euler: bool = False
     ) -> Tensor:
-        """An action for each row, clipped to [-1, 1]. `euler` suits an actor that only knows its diagonal."""
+        """Draw an action for each observation.
+
+        Args:
+            obs: The observations, `[rows, obs_dim]`.
+            steps: How many equal jumps lead from the noise to the action.
+            generator: The source of the random numbers. None uses torch's global generator.
+            euler: Take Euler steps of the instantaneous velocity instead of jumps. This suits an actor that has learned
+                only by flow matching.
+
+        Returns:
+            The actions `[rows, action_dim]`, clipped to the range from -1 to 1.
+        """
         noise = torch.randn(obs.shape[0], self.action_dim, dtype=obs.dtype, device=obs.device, generator=generator)
         return transport(self, obs, noise, steps, euler=euler).clamp(-1, 1)
 
@@ -105,11 +129,6 @@ class FlowMapActor(Network):
             return torch.ones_like(time)
         angles = time * self.frequencies
         return torch.cat([-self.frequencies * angles.sin(), self.frequencies * angles.cos()], 1)
-
-
-def jump(flow: Flow, obs: Any, x: Tensor, r: Time, t: Time) -> Tensor:
-    """Where `x` at time r is at time t."""
-    return x + (t - r) * flow(obs, x, r, t)
 
 
 def transport(flow: Flow, obs: Any, noise: Tensor, steps: int = 1, *, euler: bool = False) -> Tensor:

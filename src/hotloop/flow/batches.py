@@ -18,7 +18,17 @@ Normalization: TypeAlias = Literal["row", "batch", "none"]
 
 
 class DiagonalBatch(NamedTuple):
-    """`flow(obs, x, r, t)` should give `target`. Times are [rows, 1], and r is t."""
+    """A batch for flow matching, on which `flow(obs, x, r, t)` should give `target`.
+
+    It is called diagonal because the two times are equal.
+
+    Args:
+        obs: The observations, as they were given.
+        x: The points at time `t` on the line from noise to the action, `[rows, size]`.
+        r: The start times, `[rows, 1]`, which equal `t`.
+        t: Uniform random times, `[rows, 1]`.
+        target: The velocity along that line, which is the action less the noise, `[rows, size]`.
+    """
 
     obs: Any
     x: Tensor
@@ -28,18 +38,33 @@ class DiagonalBatch(NamedTuple):
 
 
 class ESDBatch(NamedTuple):
-    """`x` is the point at the start time r, on a straight path with this `velocity`."""
+    """A batch of jumps for Eulerian self-distillation (ESD), or for either of the other two teachers.
+
+    Args:
+        obs: The observations, as they were given.
+        x: The points at time `r` on the line from noise to the action, `[rows, size]`.
+        r: The times at which the jumps start, `[rows, 1]`.
+        t: The times at which the jumps end, `[rows, 1]`.
+        velocity: The velocity along that line, which is the action less the noise, `[rows, size]`.
+        split: The share of the way from `r` to `t` at which the progressive teacher stops, `[rows, 1]`.
+    """
 
     obs: Any
     x: Tensor
     r: Tensor
     t: Tensor
     velocity: Tensor
-    split: Tensor  # where between r and t the progressive teacher stops
+    split: Tensor
 
 
 def diagonal_batch(obs: Any, action: Tensor, *, generator: torch.Generator | None = None) -> DiagonalBatch:
-    """Conditional flow matching: for each row of `action`, a uniform time on the line from fresh noise."""
+    """Make a batch for conditional flow matching, with fresh noise and a uniform time for each row.
+
+    Args:
+        obs: The observations, one for each row, in any form that the flow takes.
+        action: The actions to imitate, as floats `[rows, size]` from -1 to 1.
+        generator: The source of the random numbers. None uses torch's global generator.
+    """
     noise, t = _noise_and_uniforms(obs, action, 1, generator)
     return DiagonalBatch(obs, noise.lerp(action, t), t, t, action - noise)
 
@@ -47,7 +72,15 @@ def diagonal_batch(obs: Any, action: Tensor, *, generator: torch.Generator | Non
 def esd_batch(
     obs: Any, action: Tensor, progress: float | Tensor, *, generator: torch.Generator | None = None
 ) -> ESDBatch:
-    """Pairs of times for self-distillation. They coincide at `progress` 0, and are a sorted uniform pair at 1."""
+    """Make a batch for self-distillation, with fresh noise and a pair of times for each row.
+
+    Args:
+        obs: The observations, one for each row, in any form that the flow takes.
+        action: The actions to imitate, as floats `[rows, size]` from -1 to 1.
+        progress: How long the jumps are, from 0 to 1. At 0 the two times coincide, and at 1 they are a sorted pair of
+            uniform draws. `curriculum` gives a schedule for it.
+        generator: The source of the random numbers. None uses torch's global generator.
+    """
     if not isinstance(progress, Tensor):
         require_number(0, 1, progress=progress)
     noise, uniforms = _noise_and_uniforms(obs, action, 3, generator)
@@ -58,17 +91,24 @@ def esd_batch(
 
 
 def curriculum(update: int, warmup: int, anneal_end: int) -> float:
-    """`esd_batch`'s progress: 0 until the update `warmup`, and 1 from `anneal_end`."""
+    """Give the `progress` for `esd_batch`, which rises linearly from 0 to 1.
+
+    Args:
+        update: The number of the current update.
+        warmup: The update until which the result is 0.
+        anneal_end: The update from which the result is 1.
+    """
     return min(max((update - warmup) / max(anneal_end - warmup, 1), 0.0), 1.0)
 
 
 def diagonal_loss(flow: Flow, batch: DiagonalBatch, valid: Tensor | None = None) -> Tensor:
-    """The flow-matching loss (Lipman et al., 2023), a scalar.
+    """The flow-matching loss (Lipman et al., 2023): a scalar mean squared error.
 
     Args:
-        flow: Gives the velocity [rows, size] from `(obs, x, r, t)`.
-        batch: From `diagonal_batch`.
-        valid: bool [rows, chunk]: which steps of each action chunk count.
+        flow: A function or module that gives the average velocity `[rows, size]` from `(obs, x, r, t)`.
+        batch: What `diagonal_batch` gave.
+        valid: Which steps of each action chunk count, bool `[rows, chunk]`. The others add 0 to the mean. None counts
+            all.
     """
     return masked_mse(flow(batch.obs, batch.x, batch.r, batch.t) - batch.target, valid)
 
@@ -76,13 +116,15 @@ def diagonal_loss(flow: Flow, batch: DiagonalBatch, valid: Tensor | None = None)
 def distillation_loss(
     flow: Flow, batch: ESDBatch, teacher: Teacher = "eulerian", valid: Tensor | None = None
 ) -> Tensor:
-    """The self-distillation loss (Boffi et al., 2025), a scalar.
+    """The self-distillation loss (Boffi et al., 2025), which makes the jumps agree with the velocity: a scalar.
 
     Args:
-        flow: Gives the average velocity [rows, size] from `(obs, x, r, t)`.
-        batch: From `esd_batch`.
-        teacher: Which identity of a true flow map the jumps are fitted to.
-        valid: bool [rows, chunk]: which steps of each action chunk count.
+        flow: A function or module that gives the average velocity `[rows, size]` from `(obs, x, r, t)`.
+        batch: What `esd_batch` gave.
+        teacher: Which identity of a true flow map the jumps are fitted to: `"eulerian"`, `"lagrangian"` or
+            `"progressive"`.
+        valid: Which steps of each action chunk count, bool `[rows, chunk]`. The others add 0 to the mean. None counts
+            all.
     """
     student, target = student_and_teacher(flow, batch, teacher)
     return masked_mse(student - target, valid)
@@ -134,7 +176,7 @@ def bounded_shift(gradient: Tensor, action: Tensor, radius: Tensor) -> Tensor:
 
     Where the action hardly matters the gradient is mostly noise, and a full step would add that to the policy.
     """
-    gradient = torch.where((action.abs() >= 1) & (gradient * action > 0), 0, gradient)  # past a bound is no way up
+    gradient = torch.where((action.abs() >= 1) & (gradient * action > 0), 0, gradient)  # it cannot pass a bound
     lengths = gradient.norm(dim=1, keepdim=True)
     return gradient * (radius / (lengths.maximum(lengths.mean()) + 1e-8))
 

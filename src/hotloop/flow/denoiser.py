@@ -6,8 +6,8 @@ gives the action itself, and the network never has to reproduce its noise.
 There are two such networks. The teacher learns the flow, and the other learns the jumps from it, as in FQL (Park et
 al., 2025). One network for both would cost less, but its jumps then spoil the flow that they learn from.
 
-A network sees noise that is `NOISE` times the actions' range. That is the same flow on another clock, which spends
-more of its time near the data. Callers keep to unit noise and its clock, so every search works as on any flow.
+A network sees noise that is `NOISE` times the actions' range. That is the same flow with time reparametrised, so
+that more of it is spent near the data. Callers use unit noise and the usual time, so any search works on this flow.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ ActorFactory: TypeAlias = Callable[[int, int, int], nn.Module]  # from the featu
 NOISE = 0.2
 SMALLEST_RANGE = 0.01  # of an action's coordinate, so that one which the data never moves is not magnified without end
 FROM_THE_START, TO_THE_END = 0.8, 0.9  # the shares of the jumps that begin at 0 and that end at 1: acting takes those
-FARTHEST = 5.0  # in those units, that later data may lie
+FARTHEST = 5.0  # half ranges from the centre of the first data, beyond which later data are learned badly
 TEACHER_STEPS = 4
 MIXING = 0.3  # how far the state of a jump may move towards another row's, or away from it
 _TINY = 1e-6
@@ -137,7 +137,7 @@ class Denoiser(Network):
         return transport(self, obs, noise, steps, euler=euler).clamp(-1, 1)
 
     def denoise(self, net: nn.Module, obs: Tensor, x: Tensor, r: Tensor, t: Tensor) -> Tensor:
-        """D by one of the two networks, for a point and times on their own clock."""
+        """D by one of the two networks, for a point and times at the networks' own scale of noise."""
         start = r[:, :, None]
         scale = self.half_range.mean().lerp(self.half_range, start)
         clean = self._predict(obs, (x.unflatten(1, self.shape) - start * self.center) / scale, r, t, net)

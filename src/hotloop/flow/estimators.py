@@ -18,18 +18,37 @@ NOISE_RATIO = 20.0
 
 
 class Estimate(NamedTuple):
-    value: Tensor  # [states]
-    grad: Tensor  # [states, size]
-    effective_sample_size: Tensor  # [states]
+    """An estimate of the value of noisy points.
+
+    Args:
+        value: The estimate of `log E[exp(reward / temperature)]`, `[states]`.
+        grad: Its gradient with respect to the point, `[states, size]`.
+        effective_sample_size: How many particles the estimate really rests on, `[states]`. Near 1, it is biased.
+    """
+
+    value: Tensor
+    grad: Tensor
+    effective_sample_size: Tensor
 
 
 def weighted_value(
     flow: Flow, reward: Reward, obs: Tree, x: Tensor, t: float, *, noise_ratio: float = NOISE_RATIO, **options: Any
 ) -> Estimate:
-    """By importance sampling: go back to a time with `noise_ratio` times the noise, and jump to 1 from there.
+    """Estimate the value of noisy points by importance sampling (Holderrieth et al., 2026).
 
-    The options are `particles=32`, `group` (how many to hold at once; all by default), `temperature=1.0`,
-    `generator` and `clip=True`.
+    The value is `log E[exp(reward / temperature)]`, over the actions that a point may become. Each particle adds noise
+    to the point, jumps to an action from there, and is weighted by how well that explains the point.
+
+    Args:
+        flow: A function or module that gives the average velocity `[rows, size]` from `(obs, x, r, t)`.
+        reward: A differentiable function from `(obs, action)` to one value for each row.
+        obs: The observations, with one row for each state.
+        x: The noisy points, `[states, size]`.
+        t: The time of those points, strictly between 0 and 1.
+        noise_ratio: How many times the noise-to-signal variance ratio is raised before the jump. It must be above 1.
+        **options: `particles` (32) is the number of samples, and `group` (all) how many are held in memory at once.
+            `temperature` (1.0) divides the reward. `generator` (torch's global one) gives the noise. `clip` (True)
+            limits actions to the range from -1 to 1 before the reward sees them.
     """
     require_noise_ratio(noise_ratio)
     bound, groups = _bind(flow, reward, obs, x, t, **options)
@@ -39,7 +58,22 @@ def weighted_value(
 def glass_value(
     flow: Flow, reward: Reward, obs: Tree, x: Tensor, t: float, *, steps: int = 16, **options: Any
 ) -> Estimate:
-    """From GLASS posterior samples, which need only the flow's diagonal. The options are `weighted_value`'s."""
+    """Estimate the value of noisy points from posterior samples, drawn by a GLASS flow.
+
+    The value is `log E[exp(reward / temperature)]`, over the actions that a point may become. GLASS is an inner flow
+    from fresh noise to such an action. It needs only the instantaneous velocity, and no jumps.
+
+    Args:
+        flow: A function or module that gives the average velocity `[rows, size]` from `(obs, x, r, t)`.
+        reward: A differentiable function from `(obs, action)` to one value for each row.
+        obs: The observations, with one row for each state.
+        x: The noisy points, `[states, size]`.
+        t: The time of those points, strictly between 0 and 1.
+        steps: The steps of the inner flow, each of which is one pass of the network.
+        **options: `particles` (32) is the number of samples, and `group` (all) how many are held in memory at once.
+            `temperature` (1.0) divides the reward. `generator` (torch's global one) gives the noise. `clip` (True)
+            limits actions to the range from -1 to 1 before the reward sees them.
+    """
     check.require_count(1, steps=steps)
     bound, groups = _bind(flow, reward, obs, x, t, **options)
     return _checked(glass_estimate(bound, x[:, None], t, groups, steps), sum(groups))

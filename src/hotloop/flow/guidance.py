@@ -20,21 +20,30 @@ PROBES = 64  # the actions whose rewards set an automatic temperature
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class Guided(Search, Checked):
-    """Short jumps of the flow, each with a pull up the value's gradient. The reward must be differentiable.
+    """Samples the policy tilted by `exp(reward / temperature)`, by guiding one action as it forms.
 
-    Without a temperature, each state takes the deviation of its own actions' rewards. `particles` estimate
-    each gradient, `group` at a time. `inner_steps` belongs to GLASS, and `noise_ratio` to the weighted estimator.
-    `euler` steps along the diagonal instead of jumping, which narrows the samples: by 9% at 16 steps.
+    The flow takes short jumps, each with a pull up the gradient of the noisy point's value. The reward must be
+    differentiable.
     """
 
     temperature: Positive | None = None
+    """Divides the reward, so a lower one is greedier. None takes the standard deviation of the rewards of each state's
+    own actions."""
     steps: Annotated[int, Range(2)] = 16
+    """How many jumps lead from the noise to the action."""
     particles: Count = 32
+    """How many samples estimate each gradient."""
     group: Count | None = None
+    """How many of those samples are held in memory at once. None holds all."""
     estimator: Literal["weighted", "glass"] = "weighted"
+    """How the gradient is estimated: as `weighted_value` does, or as `glass_value` does."""
     noise_ratio: float = estimators.NOISE_RATIO
+    """For the weighted estimator, how many times the noise-to-signal variance ratio is raised. It is above 1."""
     inner_steps: Count = 16
+    """For the GLASS estimator, the steps of its inner flow."""
     euler: bool = False
+    """Take Euler steps of the instantaneous velocity instead of jumps. That narrows the samples, by about a tenth at 16
+    steps."""
 
     needs_diagonal: ClassVar[bool] = True
 
@@ -78,18 +87,25 @@ class Guided(Search, Checked):
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class SMC(Search, Checked):
-    """Sequential Monte Carlo: particles move at random, and are resampled by how much their value rose.
+    """Samples the policy tilted by `exp(reward / temperature)`, by sequential Monte Carlo.
 
-    It needs no gradient. Each move takes `inner_steps` passes, and each value `value_particles` jumps.
-    Resampling happens when the effective sample size is under `threshold` times `particles`.
+    Particles move at random from noise towards actions, and are resampled by how much their value rose. The reward
+    needs no gradient.
     """
 
     temperature: Positive | None = None
+    """Divides the reward, so a lower one is greedier. None takes the standard deviation of the rewards of each state's
+    own actions."""
     steps: Count = 4
+    """How many moves lead from the noise to the action."""
     particles: Count = 64
+    """How many particles each state has."""
     inner_steps: Count = 16
+    """How many passes of the network make one move."""
     value_particles: Count = 8
+    """How many jumps estimate each particle's value after a move."""
     threshold: Fraction = 1.0
+    """The particles are resampled when their effective sample size is below this share of their number."""
 
     needs_diagonal: ClassVar[bool] = True
 

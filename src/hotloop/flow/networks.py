@@ -1,4 +1,4 @@
-"""The actor and the critics of a flow policy. Each is behind an encoder of its own, which passes features on."""
+"""The actor and the critics of a flow policy. Each has an encoder, which does nothing if FMQ shares one."""
 
 from typing import Any
 
@@ -18,8 +18,8 @@ class Actor(Module):
     """A search asks `flow` many times about one observation, so encoding is a separate step.
 
     Args:
-        space: Of what it reads.
-        size: Of one step's action.
+        space: The space of its inputs.
+        size: The size of one step's action.
         s: FMQ's settings.
         encoder: Makes a user's own encoder.
     """

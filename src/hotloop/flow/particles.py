@@ -88,9 +88,8 @@ def spread(rewards: Tensor) -> Tensor:
 
 def pick(x: Tensor, indices: Tensor) -> Tensor:
     """The particles [states, count] of each state."""
-    return x.gather(
-        1, indices[:, :, None].expand(-1, -1, x.shape[2])
-    )  # take_along_dim would fix an export's batch size
+    # take_along_dim would fix an export's batch size.
+    return x.gather(1, indices[:, :, None].expand(-1, -1, x.shape[2]))
 
 
 @contextmanager

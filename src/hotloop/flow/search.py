@@ -15,7 +15,10 @@ from hotloop.values import effective_sample_size
 
 
 class Search(ABC):
-    """Give one to `policy.with_options(search=...)`, or call it with your own actor and reward."""
+    """The base of the ways to choose a flow policy's action by a reward.
+
+    Give a search to `policy.with_options(search=...)`, or call it with your own actor and reward.
+    """
 
     needs_diagonal: ClassVar[bool] = False  # whether it relies on a velocity field that agrees with the jumps
     pessimistic: ClassVar[bool] = False  # whether a policy scores by its lowest critic, even offline
@@ -31,9 +34,18 @@ class Search(ABC):
         clip: bool = True,
         reward_obs: Tree = None,
     ) -> Tensor:
-        """An action for each row of `obs`. `reward(obs, action)` gives one value for each row.
+        """Choose an action for each observation.
 
-        `actor` is a flow with an `action_dim`. The reward reads `reward_obs` instead, if that is given.
+        Args:
+            actor: A flow map, such as a `FlowMapActor`: it is called with `(obs, x, r, t)`, and has an `action_dim`.
+            reward: A function from observations and actions `[rows, action_dim]` to one value for each row.
+            obs: The observations that the actor reads, with one row for each state.
+            generator: The source of the random numbers. None uses torch's global generator.
+            clip: Whether actions are limited to the range from -1 to 1.
+            reward_obs: The observations that the reward reads. None gives it `obs`.
+
+        Returns:
+            The actions, `[states, action_dim]`.
         """
         reward_obs = obs if reward_obs is None else reward_obs
         return self.choose(Particles(actor, reward, obs, reward_obs, actor.action_dim, generator, clip))[:, 0]
@@ -52,11 +64,13 @@ class Search(ABC):
 @suggesting_names
 @dataclass(frozen=True)
 class BestOfN(Search, Checked):
-    """The best of `n` actions, each made in `steps` jumps. With n = 1 no reward is needed."""
+    """Draws several actions, and plays the one with the highest reward."""
 
     n: Count = 32
+    """How many actions are drawn. With 1, the actor's own action is played, and no reward is needed."""
     _: KW_ONLY
     steps: Count = 1
+    """How many jumps make each action."""
 
     @property
     def label(self) -> str:
@@ -71,14 +85,14 @@ class BestOfN(Search, Checked):
 @suggesting_names
 @dataclass(frozen=True)
 class Softmax(Search, Checked):
-    """One of `n` actions, drawn in proportion to exp(reward / temperature).
-
-    Without a temperature, each state takes the deviation of its candidates' rewards.
-    """
+    """Draws several actions, and plays one of them with a probability proportional to `exp(reward / temperature)`."""
 
     n: Count = 32
+    """How many actions are drawn."""
     _: KW_ONLY
     temperature: Positive | None = None
+    """Divides the reward, so a lower one is greedier. None takes the standard deviation of the rewards of each state's
+    own actions."""
 
     def choose(self, particles: Particles) -> Tensor:
         actions = particles.sample(self.n)
@@ -92,17 +106,25 @@ class Softmax(Search, Checked):
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class BeamSearch(Search, Checked):
-    """Q-guided beam search. Each round renoises every member into `branches`, keeps the best, and moves them uphill.
+    """Q-guided beam search (Ziakas et al., 2026).
 
-    `completion="denoiser"` finishes a renoised action as the method's authors' code does, and narrows the policy.
+    Each round adds noise to every action of the beam and completes it again, several times over. The best results form
+    the new beam, and take a step up the reward's gradient.
     """
 
     beam: Count = 4
+    """How many actions are kept."""
     branches: Count = 4
+    """How many noisy copies each action gets in a round."""
     rounds: WholeNumber = 1
+    """How many rounds there are. With 0, the first actions only take the step up the gradient."""
     signal_to_noise: NonNegative = 1.5
+    """The ratio of an action's weight to the noise's weight in a copy. A lower one explores further."""
     step: NonNegative = 0.3
+    """The length of the step up the gradient, where actions run from -1 to 1. With 0, no gradient is needed."""
     completion: Literal["jump", "denoiser"] = "jump"
+    """How a noisy copy becomes an action: by a jump to time 1, as in the paper, or by the denoiser's mean, as in its
+    authors' code, which narrows the policy."""
 
     pessimistic: ClassVar[bool] = True
 

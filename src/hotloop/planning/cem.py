@@ -80,12 +80,25 @@ class CrossEntropySearch:
 
 
 class CEM(Planner):
-    """Plans `horizon` actions between `low` and `high` for a batch of states, with no host read.
+    """The cross-entropy method: plans continuous actions for a batch of states, through a model that you give.
 
-    `model(state, action)` gives `(next_state, reward, continue_probability)` for [rows, ...]. A row is one
-    rollout throughout, and each plan is scored by the mean of `rollouts` of them. Each iteration keeps
-    `smoothing` of the old mean and variance. A state's plan is final once all its variances are at most
-    `tolerance`, which is in squared action units. `warm_start` begins from the rest of the last plan.
+    It runs on the device of the states, and reads no tensor on the host, so `plan` can be captured.
+
+    Args:
+        model: A function of `(state, action)`, which are `[rows, ...]` and `[rows, action]`. It gives the next state,
+            the reward `[rows]`, and the probability of continuing `[rows]`, which may be None if episodes never end.
+        low: The lower bound of each action dimension: finite numbers, or one that stands for all.
+        high: The upper bound of each action dimension. If both bounds are single numbers, there is one dimension.
+        horizon: The number of steps in a plan.
+        population: How many plans each iteration draws.
+        elites: How many of the best plans the Gaussian is refitted to.
+        iterations: The rounds of drawing and refitting. All of them run, whether or not the states have converged.
+        gamma: The discount per step of a plan.
+        rollouts: How many rollouts are averaged to score a plan. Use more than 1 for a model that is random.
+        smoothing: The share of the old mean and variance that a refit keeps.
+        tolerance: A state's plan is final once all its variances are at most this, in squared action units.
+        warm_start: Whether a search begins from the rest of the previous plan, instead of the middle of the box.
+        seed: The seed of the planner's random numbers. None takes a fresh one.
     """
 
     def __init__(
@@ -113,12 +126,20 @@ class CEM(Planner):
         self._kept: dict[tuple[int, torch.device, torch.dtype], tuple[Tensor, Tensor, Tensor]] = {}
 
     def plan(self, states: Any, first: Any = None) -> Tensor:
-        """The first action [states, action] of each state's plan. Rows where `first` is set get no warm start."""
+        """Plan for each state, and give the first action of each plan.
+
+        Args:
+            states: A batch of states, `[states, ...]`, as a tensor or an array.
+            first: Which states begin an episode, bool `[states]`. Those get no warm start. None means that none do.
+
+        Returns:
+            The actions `[states, action]`, in the units of `low` and `high`.
+        """
         return self.plan_sequence(states, first)[:, 0]
 
     @torch.no_grad()
     def plan_sequence(self, states: Any, first: Any = None) -> Tensor:
-        """The whole plans, [states, horizon, action]."""
+        """As `plan`, but give the whole plans, `[states, horizon, action]`."""
         states = checked_states(states)
         low, high, kept = self._bounds_and_start(len(states), states.device, action_dtype(states))
         start = kept

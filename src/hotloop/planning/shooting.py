@@ -20,11 +20,6 @@ def one_hot(action: Tensor, actions: int) -> Tensor:
     return action[..., None] == torch.arange(actions, device=action.device)
 
 
-def require_rule(rule: Rule) -> None:
-    if rule not in get_args(Rule):
-        raise SettingError(f"rule must be one of {get_args(Rule)}, not {rule!r}.")
-
-
 @dataclass(frozen=True)
 class ShootingSearch:
     """The search itself. It keeps nothing between calls."""
@@ -35,7 +30,8 @@ class ShootingSearch:
 
     def __post_init__(self) -> None:
         require_count(1, horizon=self.horizon, population=self.population)
-        require_rule(self.rule)
+        if self.rule not in get_args(Rule):
+            raise SettingError(f"rule must be one of {get_args(Rule)}, not {self.rule!r}.")
 
     def __call__(self, score: Score, legal: Tensor, generator: torch.Generator, dtype: torch.dtype) -> Tensor:
         """The value of each first action, [states, actions] as `legal` is. One that was not tried has -inf."""
@@ -62,10 +58,19 @@ class ShootingSearch:
 
 
 class RandomShooting(Planner):
-    """Chooses among `actions` by one round of `population` random plans, for a batch of states.
+    """Plans discrete actions for a batch of states, by scoring one round of random plans in a model.
 
-    The model is as for `CEM`, and gets actions one-hot. A first action is worth the mean score of its plans,
-    which values a random continuation, or with `rule="max"` the best.
+    Args:
+        model: A function of `(state, action)`, which are `[rows, ...]` and `[rows, action]`. It gives the next state,
+            the reward `[rows]`, and the probability of continuing `[rows]`, which may be None if episodes never end.
+            The actions are one-hot.
+        actions: The number of actions to choose from.
+        horizon: The number of steps in a plan.
+        population: How many plans are tried for each state.
+        rule: How a first action is valued: by the `"mean"` score of its plans, or by the `"max"`.
+        gamma: The discount per step of a plan.
+        rollouts: How many rollouts are averaged to score a plan. Use more than 1 for a model that is random.
+        seed: The seed of the planner's random numbers. None takes a fresh one.
     """
 
     def __init__(
@@ -85,7 +90,15 @@ class RandomShooting(Planner):
         self.search = ShootingSearch(horizon, population, rule)
 
     def plan(self, states: Any, legal: Any = None) -> Tensor:
-        """The index of each state's best first action, among those that `legal` [states, actions] allows."""
+        """Choose the best first action for each state.
+
+        Args:
+            states: A batch of states, `[states, ...]`, as a tensor or an array.
+            legal: Which first actions are allowed, bool `[states, actions]`. None allows all.
+
+        Returns:
+            The indices of the actions, int64 `[states]`.
+        """
         return self.values(states, legal).argmax(1)
 
     @torch.no_grad()

@@ -25,11 +25,19 @@ class Fit(NamedTuple):
 
 
 class WorldModel(Module):
-    """Each member predicts a Gaussian over the standardised change of state and reward, and a chance of going on.
+    """An ensemble that learns the next state, the reward, and whether the episode goes on.
 
-    The members share the rows out in equal consecutive blocks. So a planner's rollout keeps its member,
-    and in a batch of independent draws each member learns from its own. `head` makes each member's network, in the
-    place of an MLP of the widths `hidden`.
+    Each member predicts a Gaussian over the standardised change of state and the reward, and a probability of
+    continuing. The members share the rows of a batch out in equal consecutive blocks. So a planner's rollout keeps its
+    member, and in a batch of independent draws each member learns from its own.
+
+    Args:
+        state_size: The length of a state vector.
+        action_size: The length of an action vector. For discrete actions, that is the length of their one-hot form.
+        hidden: The layer widths of each member's MLP.
+        members: The number of networks in the ensemble.
+        head: A function from the numbers of inputs and outputs to a module, which makes each member's network. None
+            gives the MLP.
     """
 
     def __init__(
@@ -46,7 +54,7 @@ class WorldModel(Module):
         require_widths(hidden=hidden)
         self.state_size, self.action_size, self.members = state_size, action_size, members
         self.states = FeatureMoments((state_size,), clip=None)
-        # Predictions are multiplied by this scale, so a tiny one keeps still whatever has always been still.
+        # Predictions are multiplied by the scale, so a tiny `still_scale` keeps a constant coordinate constant.
         self.outcomes = FeatureMoments((state_size + 1,), eps=1e-12, clip=None, still_scale=1e-6)
         outputs = 2 * (state_size + 1) + 1  # the outcome's means, the logits of its deviations, and that of going on
         self.network = (
@@ -59,7 +67,16 @@ class WorldModel(Module):
     def forward(
         self, state: Tensor, action: Tensor, generator: torch.Generator | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """A planner's model. The next state is a draw or, without a generator, the mean. The reward is the mean."""
+        """Predict one step, without gradients, in the form that a planner's model has.
+
+        Args:
+            state: The states, `[rows, state_size]`.
+            action: The actions, `[rows, action_size]`.
+            generator: The source of the next state's noise. With None, the next state is the predicted mean.
+
+        Returns:
+            The next state `[rows, state_size]`, the mean reward `[rows]` and the probability of continuing `[rows]`.
+        """
         size = self.state_size
         outcome, logits = self._outputs(state, action).split_with_sizes([size + 1, size + 2], 1)
         spread, _, continuing = logits.sigmoid().split_with_sizes([size, 1, 1], 1)
@@ -73,24 +90,45 @@ class WorldModel(Module):
     def standardize(
         self, state: Tensor, reward: Tensor, next_state: Tensor, terminated: Tensor, used: Tensor | None = None
     ) -> None:
-        """Take transitions, or those that are `used`, into the statistics that standardise inputs and outputs."""
+        """Add transitions to the running statistics that standardise the inputs and outputs. Call it before `fit`.
+
+        Args:
+            state: The states, `[rows, state_size]`.
+            reward: The rewards, `[rows]`.
+            next_state: The states that followed, `[rows, state_size]`.
+            terminated: Whether the task ended, bool `[rows]`. A time limit is not a termination.
+            used: Which rows to count, bool `[rows]`. None counts all.
+        """
         used = torch.ones_like(terminated) if used is None else used
         self.states.update(state, used)
         self.outcomes.update(_outcome(state, reward, next_state, terminated), used)
 
     def fit(self, state: Tensor, action: Tensor, reward: Tensor, next_state: Tensor, terminated: Tensor) -> Fit:
-        """Compare predictions with transitions. A time limit is not `terminated`."""
+        """Compare the predictions with real transitions. It changes no weight: minimise the loss yourself.
+
+        Args:
+            state: The states, `[rows, state_size]`.
+            action: The actions, `[rows, action_size]`.
+            reward: The rewards, `[rows]`.
+            next_state: The states that followed, `[rows, state_size]`.
+            terminated: Whether the task ended, bool `[rows]`. A time limit is not a termination.
+
+        Returns:
+            A named tuple of two tensors `[rows]`. `loss` is the negative log-likelihood. `error` is the mean squared
+            error of the standardised change of state and reward, and has no gradient.
+        """
         size = self.state_size + 1
         mean, logits, continuing = self._outputs(state, action).split_with_sizes([size, size, 1], 1)
         deviation = LEAST_DEVIATION + MOST_DEVIATION * logits.sigmoid()
         errors = (mean - self.outcomes(_outcome(state, reward, next_state, terminated))).square()
         # Nothing follows a termination, so only its reward is there to be learned.
         is_known = ~terminated[:, None] | (torch.arange(size, device=state.device) == self.state_size)
-        surprise = errors / (2 * deviation.square()) + deviation.log()
-        # The plain likelihood gives up on whatever is hard at first. Scaling its gradient by the deviation does not.
-        surprise = torch.where(is_known, surprise.detach().lerp(surprise, deviation.detach()), 0).sum(1)
+        nll = errors / (2 * deviation.square()) + deviation.log()
+        # Beta-NLL with beta = 0.5 (Seitzer et al., 2022): the gradient is scaled by the standard deviation, or the
+        # model would explain away whatever is hard at first as noise. The value stays that of the plain likelihood.
+        nll = torch.where(is_known, nll.detach().lerp(nll, deviation.detach()), 0).sum(1)
         ending = functional.softplus(torch.where(terminated, continuing[:, 0], -continuing[:, 0]))
-        return Fit(surprise + ending, torch.where(is_known, errors.detach(), 0).sum(1) / is_known.sum(1))
+        return Fit(nll + ending, torch.where(is_known, errors.detach(), 0).sum(1) / is_known.sum(1))
 
     def _outputs(self, state: Tensor, action: Tensor) -> Tensor:
         rows = state.shape[0]

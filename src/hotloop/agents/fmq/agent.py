@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from hotloop.agents.common import anneal_lr
 from hotloop.agents.fmq import advice
 from hotloop.agents.fmq.controller import FMQController
 from hotloop.agents.fmq.replay import FMQReplay
 from hotloop.agents.fmq.spread import Spread, roughness_of, spread_of
 from hotloop.agents.fmq.trials import Trials
-from hotloop.agents.survey import Survey
+from hotloop.agents.normalization import NormalizerUpdater
 from hotloop.contract import (
     Agent,
     Clock,
@@ -37,7 +38,7 @@ from hotloop.graphs.cuda import concurrently
 from hotloop.losses import td_loss, td_target
 from hotloop.nets.modes import eval_mode
 from hotloop.nets.normalizers import RunningMoments
-from hotloop.optim import Adam, Optimizer, frozen_copy, linear, polyak_update, updates_due
+from hotloop.optim import Adam, Optimizer, frozen_copy, polyak_update, updates_due
 from hotloop.optim.targets import learning_copy
 from hotloop.replay.windows import Chunks
 from hotloop.settings import given
@@ -54,12 +55,18 @@ SPREAD_EVERY, SPREAD_BATCHES = 250, 4  # updates of pretraining between two meas
 
 
 class FMQAgent(Agent):
-    """Without critics it only imitates. `actor` and `encoder` are the networks that learn.
+    """The agent that `hl.FMQ` builds. Without critics it only imitates.
 
-    They are the controller's own, unless weight averaging or trials stand between them and what a policy plays.
+    Its `actor` and `encoder` are the networks that learn. They are the controller's own, unless the policy plays a
+    moving average of them, or changes only by trials.
 
     A subclass may replace `imitation_losses`, `improvement_loss`, `critic_loss`, `q_target`, `shape_reward`,
     `add_networks` or `make_optimizer`.
+
+    Args:
+        settings: The `hl.FMQ` that builds this agent. `self.settings` holds it with every default filled in.
+        spec: The observation and action spaces of one environment, in training units.
+        run: The device, the number of environments, the seed and the dataset of this run.
     """
 
     controller: FMQController
@@ -92,7 +99,7 @@ class FMQAgent(Agent):
         self._owners = [{owner_of.get(x, "rest") for x in group.members} for group in self.optimizer.groups]
         self.replay = self._make_replay(spec, run)
         self._warnings, self._target_candidates = Warnings(), s.target_candidates
-        self.survey = Survey(self.controller.normalizer, self.replay.online)
+        self.normalizer_updater = NormalizerUpdater(self.controller.normalizer, self.replay.online)
         self.rng = Rng(derive_seed(run.seed, "noise"), run.device)
         if s.critics:
             # The anchor is the policy that online updates stay near.
@@ -108,11 +115,15 @@ class FMQAgent(Agent):
             self._measure_units()
 
     def make_optimizer(self) -> Optimizer:
+        """Make the optimiser for all the agent's parameters. Its first rate is where the schedule starts."""
         steadier = DENOISER_ADAM if isinstance(self.actor.flow, Denoiser) else {}
         return Adam(self.parameter_groups(), self.settings.lr, weight_decay=self.settings.weight_decay, **steadier)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """For an optimiser. The encoder is apart if it has a rate of its own, and in trials so are it and the actor."""
+        """Group the parameters for an optimiser, so that each network can keep its own learning rate.
+
+        The encoder is a group apart if `encoder_lr` is set. With trials, the encoder and the actor each are.
+        """
         owner_of, groups = self._owner_of_each_parameter(), dict[str, list[tuple[str, nn.Parameter]]]()
         for name, parameter in self.named_parameters():
             if parameter.requires_grad:
@@ -136,8 +147,8 @@ class FMQAgent(Agent):
             self.trials.interrupt()
 
     def anneal(self, clock: Clock) -> None:
-        s, lr = self.settings, self.optimizer.first_lr
-        self.optimizer.lr.fill_(linear(lr, 0, clock.total, clock.previous) if s.lr_decay else lr)
+        s = self.settings
+        anneal_lr(self.optimizer, clock, s.lr_decay)
         if s.ema:  # early weights are soon forgotten, as in Diffusion Policy
             self.averaging.fill_(max(1 - s.ema, (1 + max(0, clock.previous)) ** -0.75))
 
@@ -156,7 +167,7 @@ class FMQAgent(Agent):
             if number == 0:
                 yield self.begin_online
             if self.replay.dataset is None and self.trials is None:  # otherwise a frozen actor relies on the units
-                yield from self.survey.before_update(number)
+                yield from self.normalizer_updater.before_update(number)
             yield self.online_update
 
     def due_offline(self, clock: Clock) -> Iterator[Work]:
@@ -214,7 +225,16 @@ class FMQAgent(Agent):
         return metrics | {"grad_norm": grad_norm, "actor_loss": actor_loss.detach()}
 
     def imitation_losses(self, features: Tensor, batch: Chunks, progress: float | Tensor) -> tuple[Tensor, Tensor]:
-        """Two scalars: flow matching, and the self-distillation of jumps whose length grows with `progress`."""
+        """Compute the two losses by which the actor imitates a batch.
+
+        Args:
+            features: What the actor reads of the batch's observations, `[rows, features]`.
+            batch: The action chunks that were drawn, with their `valid` flags.
+            progress: How long the MLP's self-distilled jumps are, from 0 to 1.
+
+        Returns:
+            Two scalars: the flow-matching loss, and the distillation loss.
+        """
         flow, generator = self.actor.flow, self.rng.generator
         if isinstance(flow, Denoiser):  # past an episode's end it learns to repeat the last action
             return flow.losses(features, batch.action, generator, mixes=not self._augments)
@@ -226,7 +246,17 @@ class FMQAgent(Agent):
         return batches.diagonal_loss(flow, diagonal, batch.valid), distillation
 
     def improvement_loss(self, features: Tensor, batch: Chunks) -> Tensor:
-        """A scalar: how far the actor's jump to the end is from the anchor's, moved up the critics' gradient."""
+        """Compute the actor's online loss.
+
+        The actor's jump to time 1 is fitted to that of a frozen copy, the anchor, plus a step up the critics' gradient.
+
+        Args:
+            features: What the actor reads of the batch's observations, `[rows, features]`.
+            batch: The action chunks that were drawn, with their `valid` flags.
+
+        Returns:
+            A scalar mean squared error.
+        """
         s, critics, trials = self.settings, self.controller.critics, self.trials
         r, x = batches.starts_of_jumps(batch.action, FROM_NOISE if trials else 0.0, self.rng.generator)
         velocity = self.actor.flow(features, x, r, 1.0)
@@ -246,12 +276,27 @@ class FMQAgent(Agent):
         return batches.masked_mse(error * (1 - r) if isinstance(self.actor.flow, Denoiser) else error, batch.valid)
 
     def critic_loss(self, q: Tensor, target: Tensor) -> Tensor:
-        """Each critic's loss on each row, from their values [critics, rows] and the target [rows]."""
+        """Compute each critic's loss on each row.
+
+        Args:
+            q: Each critic's value of the chunk that was played, `[critics, rows]`.
+            target: What `q_target` gave, `[rows]`.
+
+        Returns:
+            The losses, `[critics, rows]`.
+        """
         return td_loss(q, target)
 
     @torch.no_grad()
     def q_target(self, batch: Chunks) -> Tensor:
-        """The current networks choose the next chunk among the candidates, and the target critics only evaluate it."""
+        """Compute the critics' target. The current networks choose the next chunk, and the target critics value it.
+
+        Args:
+            batch: The action chunks that were drawn, with their observations as the networks read them.
+
+        Returns:
+            The targets `[rows]`, multiplied by the reward scale.
+        """
         s, controller, obs = self.settings, self.controller, batch.next_obs
         actor, count = self.actor, self._target_candidates
 

@@ -64,6 +64,7 @@ class FMQController(Controller):
         self.search: Search = BestOfN(s.candidates) if s.critics and not s.trials else ONE_STEP
         self.plan_steps, self.exported_history, self.reward, self._guided = s.played_steps, s.history, None, False
         self._example, self._follows_trials = example_of(spec.observation_space), self.challenger is not None
+        self._was_given_search = False
         self.register_buffer("reward_scale", torch.tensor(float(s.reward_scale or 1)))
         self.register_buffer("pretrained", torch.tensor(False))
         self.register_buffer("online", torch.tensor(False))
@@ -74,10 +75,11 @@ class FMQController(Controller):
 
     def with_options(self, search: Any = None, execute: int | None = None, reward: Any = None) -> "FMQController":
         other = copy.copy(self)
-        if reward is not None and self._follows_trials:
-            search = search or BestOfN(self.settings.candidates)  # a reward is given to be searched by
+        if reward is not None and not self._was_given_search:
+            search = search or BestOfN(self.settings.candidates)  # without a search, the reward would never be read
         other.search, other.reward = search or self.search, reward or self.reward
         other._follows_trials = self._follows_trials and search is None
+        other._was_given_search = self._was_given_search or search is not None
         other.plan_steps = self.plan_steps if execute is None else execute
         require_count(1, self.settings.chunk, execute=other.plan_steps)
         if not isinstance(other.search, Search):
@@ -119,11 +121,11 @@ class FMQController(Controller):
         if not isinstance(saved, FMQController):
             return state
         played = {name.removeprefix("actor."): x for name, x in state.items() if name.startswith("actor.")}
-        for part in ["challenger"] + ["offline_actor"] * (saved.offline_actor is None):
+        for part in ("challenger", "offline_actor") if saved.offline_actor is None else ("challenger",):
             state |= {f"{part}.{name}": x for name, x in played.items()}
-        is_new = ("arms", *_OF_TRIALS * (saved.challenger is None)) + ("critics.", "reward_scale") * (
-            saved.critics is None
-        )
+        is_new: tuple[str, ...] = _OF_TRIALS if saved.challenger is None else ("arms",)
+        if saved.critics is None:
+            is_new += ("critics.", "reward_scale")
         state |= {name: x for name, x in own.items() if name.startswith(is_new)}
         is_optional = ("critics.", "challenger.", "offline_actor.", *_OF_TRIALS)
         return {name: x for name, x in state.items() if name in own or not name.startswith(is_optional)}

@@ -60,7 +60,7 @@ class FMQReplay(ChunkReplay):
         return self.windows(self.dataset, slots, successors=self.has_critics and self._has_rewards)
 
     def draw_states(self, rows: int, generator: torch.Generator) -> Chunks:
-        """Windows without successors: the dataset's, drawn by `generator`, or without one, the ring's."""
+        """Windows without successors: the dataset's, drawn by `generator`, or without one, the replay's."""
         if self.dataset is not None:
             return self.windows(self.dataset, self.dataset.draw(rows, generator), successors=False)
         assert self.online is not None

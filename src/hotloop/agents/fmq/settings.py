@@ -11,12 +11,7 @@ from hotloop.agents.advice import require_actions
 from hotloop.agents.fmq.agent import FMQAgent
 from hotloop.agents.fmq.controller import FMQController
 from hotloop.agents.off_policy import off_policy_defaults
-from hotloop.contract import (
-    Abilities,
-    Run,
-    Settings,
-    Spec,
-)
+from hotloop.contract import Abilities, Run, Settings, Spec
 from hotloop.docstrings import explaining_fields
 from hotloop.errors import SettingError
 from hotloop.flow import batches
@@ -59,96 +54,121 @@ IMITATION: dict[str, Any] = {
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class FMQ(Settings):
-    """A flow-map policy for bounded Box actions. A setting left at None is chosen to suit the task and the data."""
+    """Flow map Q-guidance: a one-step generative policy for bounded Box actions, learned offline and then online.
+
+    A setting left at None is chosen to suit the task and the data.
+    """
 
     lr: Rate | None = None
-    """Adam's rate at the start of each phase: 1e-3, or 3e-4 with images. A residual network has 2e-3, or 1e-3."""
+    """Adam's learning rate at the start of each phase. By default 1e-3, or 3e-4 with images. For the residual network
+    it is 2e-3, or 1e-3 with images. A function of the run's progress, from 0 to 1, gives a schedule."""
     lr_decay: bool = True
-    """Lower the rate linearly to 0 over each phase."""
+    """Lower the learning rate linearly to 0 over pretraining, and again over the online phase."""
     gamma: Fraction = 0.99
     """The discount per step."""
     batch_size: Count | None = None
-    """Windows per update: 128, or 64 with images. It grows with many environments."""
+    """Action chunks per update. By default 128, or 64 with images, and more with over 16 environments."""
     hidden: Widths = (128, 128)
-    """Layer widths of the actor and of each critic, after their encoders."""
+    """Layer widths of the actor and of each critic, after the encoder."""
     network: Literal["mlp", "residual"] = "mlp"
-    """The actor: an MLP that gives a velocity, or a block for each entry of hidden, which predicts the clean chunk."""
+    """The actor's form: an MLP that predicts a velocity, or a residual network, with a block for each entry of hidden,
+    that predicts the clean chunk."""
     weight_decay: NonNegative = 0.0
-    """AdamW's."""
+    """AdamW's weight decay, which applies to every parameter."""
     ema: Annotated[float, Range(0, 0.99999)] = 0.0
-    """A policy plays a moving average of the weights, of which each update keeps this share. 0 plays the latest."""
+    """The decay per update of a moving average of the weights, which the policy then plays. 0 plays the latest
+    weights."""
     history: Annotated[int, Range(1, 32)] = 1
     """How many of the latest observations the networks read."""
     time_features: WholeNumber = 0
-    """Sines and cosines that stand for each time in the MLP. 0 gives it the raw times."""
+    """How many sines and cosines stand for each flow time in the MLP. 0 gives it the raw times."""
     chunk: Count = 1
-    """Consecutive actions that the actor gives at once."""
+    """How many consecutive actions the actor gives at once."""
     execute: Count | None = None
-    """How many of them are played before the next plan: all. The critics score only those."""
+    """How many actions of a chunk are played before the next is planned. By default all. The critics score only
+    those."""
     candidates: Count = 32
-    """Actions among which the critics choose when acting. With trials, only while that is the better way."""
+    """How many sampled actions the critics choose among when the policy searches. With trials, it searches only while
+    that does better."""
     target_candidates: Count | None = None
-    """The same for the critics' target, where they are most of an update's cost: at most 4."""
+    """How many sampled actions the critics' target chooses among, which is most of an update's cost. By default 4, or
+    candidates if that is less."""
     teacher: batches.Teacher = "eulerian"
-    """What the MLP's jumps are distilled from. Other actors follow Euler steps of a second network."""
+    """The self-distillation rule by which the MLP learns its jumps. Other actors follow Euler steps of a second
+    network."""
     critics: WholeNumber | None = None
-    """How many critics: 2, or 0 if the dataset has no rewards. 0 is plain imitation."""
+    """The number of critics. By default 2, or 0 if the dataset has no rewards. 0 is plain imitation."""
     target_tau: Fraction = 0.01
-    """How far the target critics move towards the critics after each update."""
+    """The share of the way that the target critics move towards the critics after each update."""
     soft_temperature: Positive | None = None
-    """Bootstrap from the candidates' log-mean-exp value at this temperature, in reward units, not from the best."""
+    """Bootstrap from the log-mean-exp of the candidates' values at this temperature, in reward units. None bootstraps
+    from the best candidate."""
     keep_early_terminations: bool = True
-    """Let the critics learn from windows that terminate before their last step."""
+    """Let the critics learn from chunks whose episode terminates before their last step."""
     trials: bool | None = None
-    """Keep online steps only on episodes' evidence. On after data, unless anchor_tau or an MLP's radius is set."""
+    """Keep an online change to the policy only once whole episodes show it to be better. By default it is on with a
+    dataset or trained weights, unless anchor_tau is above 0 or the MLP is given a trust_radius."""
     trust_radius: NonNegative | None = None
-    """How far an online target lies from the anchor: 3, or 0.3 if that moves. Trials measure a first, and adapt it."""
+    """The length of the online step up the critics' gradient. Trials choose a first one and adapt it. Without trials
+    the default is 3, or 0.3 if anchor_tau is above 0."""
     radius_caution: NonNegative = 0.3
-    """Without trials: shrinks the radius where the critics disagree. 0 keeps it fixed."""
+    """Without trials, how much the step shrinks where the critics disagree. 0 keeps its length fixed."""
     anchor_tau: Fraction | None = None
-    """How far the anchor follows the actor after each online update: 0 with a dataset, 0.01 without."""
+    """The share of the way that the anchor, the frozen actor that online steps start from, follows the actor after each
+    update. By default 0 with a dataset or trials, and otherwise 0.01."""
     gradient_at_actor: bool = False
-    """Without trials: take the critic's gradient at the actor's action, not at the anchor's."""
+    """Without trials, take the critic's gradient at the learning actor's action, not at the frozen anchor's."""
     normalize_gradient: batches.Normalization | None = None
-    """Without trials: make its length 1 in each row, or on average. Row with chunks or a moving anchor."""
+    """Without trials, give the critic's gradient the length 1 in each row, or on average over the batch, or leave it.
+    By default row with chunks or a moving anchor, and otherwise batch."""
     diagonal_weight: NonNegative = 0.0
-    """The weight of flow matching in online updates."""
+    """The weight of the flow-matching loss in online updates."""
     distillation_weight: NonNegative = 0.0
-    """The weight of self-distillation in online updates."""
+    """The weight of the self-distillation loss in online updates."""
     reward_scale: Positive | None = None
-    """Multiplies rewards for learning: 1 over their root mean square. Values are still reported unscaled."""
+    """Multiplies rewards for learning. By default 1 over their root mean square. Values are still reported unscaled."""
     normalize_observations: bool = True
-    """Standardise vectors by the dataset, or without one, by the replay as it fills."""
+    """Standardise vector observations by the dataset, or without one, by the replay as it fills."""
     capacity: Count = DefaultCount(100_000)
-    """Online transitions that the replay holds, beside the dataset. It grows with many environments."""
+    """Online transitions that the replay holds, beside the dataset. The default grows with more than 16
+    environments."""
     dataset_share: Fraction | None = None
-    """The dataset's share of each online batch: half in trials, and otherwise its share of all the transitions."""
+    """The share of each online batch that comes from the dataset. By default half with trials, and otherwise the
+    dataset's share of all the transitions."""
     learning_starts: WholeNumber | None = None
-    """Steps before the first online update: 0 with a dataset of rewards, or else 1,000 or 10 for each environment."""
+    """Steps before the first online update. By default 0 with a dataset that has rewards, and otherwise 1,000, or 10
+    for each environment if that is more."""
     updates_per_step: Positive = DefaultNumber(1.0)
-    """Online updates per transition. It falls with many environments."""
+    """Online updates for each transition that is collected. The default falls with more than 16 environments."""
     image_size: Annotated[int, Range(SMALLEST_IMAGE)] | None = None
-    """Images whose shorter side is longer than this shrink to it, on the device."""
+    """An image whose shorter side has more pixels than this shrinks to it, on the device. None keeps the size."""
     crop: Annotated[float, Range(0.5, 1)] = 1.0
-    """The share of each side of an image that is then kept."""
+    """The share of each side of an image that is kept, after any shrinking."""
     augment: bool | None = None
-    """Train on crops from anywhere, in slightly changed light. On if images are cropped and the encoder learns."""
+    """Train on random crops, with slightly changed brightness and contrast. By default it is on if images are cropped
+    and the encoder learns."""
     resnet: Widths = ()
-    """Stage widths of a ResNet with spatial softmax for each camera. Without any, images meet the ConvNet."""
+    """Stage widths of a small ResNet with a spatial softmax, one for each camera. With no widths, images go through the
+    default ConvNet."""
     backbone: BackboneFactory | None = None
-    """A function that makes a pretrained network, which all cameras share in the place of those."""
+    """A function without arguments that makes a pretrained image network. All cameras share it, and it replaces their
+    ResNets."""
     encoder: EncoderFactory | None = None
-    """A function from the observation space to a module that gives [batch, features], in the place of them all."""
+    """Your own encoder: a function from the observation space to a module that gives `[batch, features]`. It replaces
+    every built-in one."""
     encoder_lr: Rate | None = None
-    """The encoder's own rate: lr, or a tenth of it with a backbone. 0 freezes the encoder."""
+    """The encoder's own learning rate. By default lr, or a tenth of it with a backbone. 0 freezes the encoder."""
     share_encoder: bool | None = None
-    """One encoder serves the actor and the critics, and reads each frame alone. On, but for the paper's settings."""
+    """Use one encoder, which reads each frame alone, for the actor and the critics. By default it is on. With False,
+    each has its own."""
     actor: ActorFactory | None = None
-    """A function from (features, chunk, action_size) to your own network, which predicts the clean chunk."""
+    """A function from `(features, chunk, action_size)` to your own actor network, which predicts the clean chunk from a
+    noisy one."""
     actor_head: HeadFactory | None = None
-    """A function from the numbers of inputs and outputs to a module, in the place of the actor's MLP."""
+    """A function from the numbers of inputs and outputs to a module, which replaces the actor's MLP."""
     critic_head: HeadFactory | None = None
-    """The same for each critic, which reads the features joined to the chunk."""
+    """A function from the numbers of inputs and outputs to a module, which replaces each critic's MLP. Its input is the
+    features joined to the chunk."""
 
     settings_of_older_files: ClassVar = {"trials": False, "share_encoder": False}
     learning_only: ClassVar = ("lr", "encoder_lr")
@@ -174,7 +194,11 @@ class FMQ(Settings):
 
     @classmethod
     def imitation(cls, **changes: Any) -> "FMQ":
-        """Settings for demonstrations: it reads 2 observations, predicts 16 actions in one pass, and plays half."""
+        """Settings for a robot's demonstrations: it reads 2 observations, predicts 16 actions, and plays half of them.
+
+        Args:
+            **changes: Any settings of `hl.FMQ`, which replace the preset's values.
+        """
         chunk = changes.get("chunk", IMITATION["chunk"])
         played: dict[str, Any] = {"execute": max(1, int(chunk) // 2)} if isinstance(chunk, Integral) else {}
         own_encoders: dict[str, Any] = {"resnet": ()} if changes.get("share_encoder") is False else {}
@@ -182,7 +206,11 @@ class FMQ(Settings):
 
     @classmethod
     def published(cls, **changes: Any) -> "FMQ":
-        """The settings of Ziakas, Russo and Bose, meant for a million updates in each phase on a GPU."""
+        """The settings of Ziakas, Russo and Bose (2026), meant for a million updates in each phase on a GPU.
+
+        Args:
+            **changes: Any settings of `hl.FMQ`, which replace the preset's values.
+        """
         return cls(**PUBLISHED | changes)
 
     @classmethod

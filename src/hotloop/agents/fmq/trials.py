@@ -104,12 +104,12 @@ def verdict(new: Record, old: Record, worst: float, only_clear_wins: bool = Fals
 
 
 class Ruling(NamedTuple):
-    """What the end of a round asks of the agent."""
+    """What the agent must do at the end of a round."""
 
     promote: bool  # the challenger becomes the trusted actor
     undo: bool  # the former actor does
     search_is_earned: bool
-    fall: str | None  # a sentence that names it
+    fall: str | None  # the warning to give, if the return has clearly fallen
 
 
 class Trials(DeviceModule, SharedByRanks):
@@ -174,7 +174,7 @@ class Trials(DeviceModule, SharedByRanks):
         self.counts.logical_or_(ended)
 
     def interrupt(self) -> None:
-        """A trainer cuts episodes for reasons of its own. A person cuts one for what it did, so that counts."""
+        """An episode that a trainer cuts short is dropped. One that a person stops counts with its return so far."""
         is_result = self.is_by_hand & self.counts & (self.lengths > 0) & self.results.isnan()
         self.results.copy_(torch.where(is_result, self.returns, self.results))
         self.returns.zero_()
@@ -182,7 +182,7 @@ class Trials(DeviceModule, SharedByRanks):
         self.counts.fill_(True)
 
     def share_of_rate(self) -> Tensor:
-        """For the challenger."""
+        """The factor on the challenger's learning rate."""
         return (self.radius / FULL_RATE_RADIUS).clamp(0.05, 1)
 
     def round_is_over(self) -> bool:

@@ -9,17 +9,7 @@ from torch import Tensor
 
 from hotloop.agents.ppo.controller import Acted, PPOController
 from hotloop.agents.ppo.kl_rules import KLRules
-from hotloop.contract import (
-    Agent,
-    Clock,
-    Metrics,
-    Run,
-    Spec,
-    Step,
-    Work,
-    checked_result,
-    settings_for_run,
-)
+from hotloop.contract import Agent, Clock, Metrics, Run, Spec, Step, Work, checked_result, settings_for_run
 from hotloop.errors import SettingError, warn
 from hotloop.graphs.faults import reward_fault
 from hotloop.graphs.state import Buffers
@@ -75,7 +65,15 @@ class Prediction(NamedTuple):
 
 
 class PPOAgent(Agent):
-    """A subclass may replace `loss`, `draw`, `shape_reward`, `add_networks` or `make_optimizer`."""
+    """The agent that `hl.PPO` builds.
+
+    A subclass may replace `loss`, `draw`, `shape_reward`, `add_networks` or `make_optimizer`.
+
+    Args:
+        settings: The `hl.PPO` that builds this agent. `self.settings` holds it with every default filled in.
+        spec: The observation and action spaces of one environment, in training units.
+        run: The device, the number of environments, the seed and the dataset of this run.
+    """
 
     controller: PPOController
     explained_variance: Tensor
@@ -113,12 +111,13 @@ class PPOAgent(Agent):
         self.position = torch.zeros(1, dtype=torch.int64, device=run.device)
 
     def make_optimizer(self) -> Optimizer:
+        """Make the optimiser for all the agent's parameters. Its first rate is where the schedule starts."""
         s = self.settings
         clipping = {"max_grad_norm": s.max_grad_norm, "clip_each_group": s.clip_gradients_separately}
         return Adam(self.parameter_groups(), s.lr, eps=s.adam_eps, weight_decay=s.weight_decay, **clipping)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """For an optimiser. The critic's own layers are apart if their gradient is clipped by itself."""
+        """Group the parameters for an optimiser. With `clip_gradients_separately`, the critic's are a group apart."""
         network = self.controller.network
         critics = [network.critic, network.critic_encoder] if self.settings.clip_gradients_separately else []
         apart = {parameter for part in critics if part is not None for parameter in part.parameters()}
@@ -211,6 +210,13 @@ class PPOAgent(Agent):
         return statistics | {"grad_norm": self.optimizer.minimize(loss, unless=self.kl_rules.has_stopped)}
 
     def draw(self) -> Minibatch:
+        """Take the next minibatch of the current epoch.
+
+        Returns:
+            A named tuple with one entry for each row in each of its fields: `indices` into the rollout, the
+            standardised `obs`, `action`, `reward`, `old_log_prob`, the standardised `advantage`, `value_target`,
+            `weight` and `old_value`. The weights add up to about 1, and are 0 where a row is no real transition.
+        """
         indices = self.order.index_select(0, self.position)[0]
         self.position.add_(1)
         obs, action, targets = tree_map(
@@ -229,7 +235,16 @@ class PPOAgent(Agent):
         return Prediction(features, log_prob, entropy, network.value(batch.obs, features), outputs)
 
     def loss(self, batch: Minibatch, prediction: Prediction) -> Tensor:
-        """Each row's loss (Schulman et al., 2017, equation 9)."""
+        """Compute each row's loss (Schulman et al., 2017, equation 9).
+
+        Args:
+            batch: The minibatch that `draw` gave.
+            prediction: What the networks make of it now: the actor's `features` and `outputs`, and each row's
+                `log_prob`, `entropy` and `value`.
+
+        Returns:
+            The losses `[rows]`, which the update sums with the weights `batch.weight`.
+        """
         s, ratio = self.settings, (prediction.log_prob - batch.old_log_prob).exp()
         loss = s.value_weight * self._value_loss(batch, prediction)
         loss = loss - clipped_surrogate(ratio, batch.advantage, self.clip.value)
@@ -277,7 +292,7 @@ class PPOAgent(Agent):
 
     @torch.no_grad()
     def _divergence(self, batch: Minibatch, prediction: Prediction) -> Tensor:
-        """The mean KL(rollout's policy || today's). Rows that a subclass's `draw` has appended are left out."""
+        """The mean KL(rollout's policy || current policy). Rows that a subclass's `draw` has appended are left out."""
         assert self.kl_rules is not None
         drawn = slice(self.minibatch_size)
         old_outputs = self.rows.extras.outputs.index_select(0, batch.indices[drawn])

@@ -8,11 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hotloop.contract import (
-    Controller,
-    Decision,
-    Spec,
-)
+from hotloop.contract import Controller, Decision, Spec
 from hotloop.module import Module
 from hotloop.nets.distributions import only_legal
 from hotloop.nets.encoders import Encoder
@@ -124,12 +120,12 @@ class PPOController(Controller):
         explore: bool,
         legal: Tensor | None = None,
     ) -> Decision:
-        acted = self._look(obs, carry, first, legal)
+        acted = self._run_actor(obs, carry, first, legal)
         action = self.distribution.choose(acted.outputs, generator if explore else None)
         return Decision(action, self._carry(None if acted.memory is None else acted.features, acted.frames), acted)
 
     def action_probabilities(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tree:
-        return self.distribution.probabilities(self._look(obs, carry, first, legal).outputs)
+        return self.distribution.probabilities(self._run_actor(obs, carry, first, legal).outputs)
 
     def value(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None = None) -> Tensor:
         if self.frame_stack == 1:
@@ -145,7 +141,7 @@ class PPOController(Controller):
         """What the encoders read."""
         return self.normalizer(seen) if self.frame_stack == 1 else join_frames(self.normalizer(seen))
 
-    def _look(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None) -> Acted:
+    def _run_actor(self, obs: Tree, carry: Tree, first: Tensor, legal: Tensor | None) -> Acted:
         memory, frames = carry, None
         if self.frame_stack > 1:
             memory, frames = carry["memory"], self._pushed(carry["frames"], obs, first)

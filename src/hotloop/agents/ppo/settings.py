@@ -7,14 +7,11 @@ from typing import Any, ClassVar, Self
 import gymnasium as gym
 from gymnasium.spaces import Box
 
+from hotloop.agents.common import default_frame_stack
 from hotloop.agents.off_policy import growth, power_of_two_below
 from hotloop.agents.ppo.agent import PPOAgent
 from hotloop.agents.ppo.controller import Activation, PPOController
-from hotloop.contract import (
-    Run,
-    Settings,
-    Spec,
-)
+from hotloop.contract import Run, Settings, Spec
 from hotloop.docstrings import explaining_fields
 from hotloop.errors import SettingError
 from hotloop.nets.distributions import ActionDistribution, StdType
@@ -35,7 +32,7 @@ from hotloop.settings import (
     is_given,
     suggesting_names,
 )
-from hotloop.spaces.structure import is_image, space_tree
+from hotloop.spaces.structure import space_tree
 from hotloop.trees import tree_leaves
 
 Defaults = dict[str, Any]
@@ -76,85 +73,95 @@ SHORTEST_ROLLOUT, MINIBATCH_ROWS_PER_ENV, LARGEST_IMAGE_MINIBATCH = 32, 4, 2048 
 @suggesting_names
 @dataclass(frozen=True, kw_only=True)
 class PPO(Settings):
-    """Proximal policy optimisation. A setting that is left out is chosen to suit the spaces.
+    """Proximal policy optimisation, for any action space. A setting that is left out is chosen to suit the task.
 
-    A task counts as jointed if it has three or more continuous actions, and no image.
+    A task counts as jointed, as a robot's body is, if it has three or more continuous actions and no image.
     """
 
     lr: Rate | None = None
-    """Adam's first rate: 2e-3, 2.5e-4 with images, or 4e-4 or less if jointed. More with many environments."""
+    """Adam's learning rate at the start. By default 2e-3, 2.5e-4 with images, or at most 4e-4 for a jointed task, and
+    higher with many environments. A function of the run's progress, from 0 to 1, gives a schedule."""
     lr_decay: bool = True
-    """Lower the rate linearly to 0 over the run. A rate that is a function, or that adapts, ignores this."""
+    """Lower the learning rate linearly to 0 over the run. It has no effect with adaptive_kl, or if lr is a function."""
     adaptive_kl: Positive | None = None
-    """Adapt the rate before each update, to keep the KL divergence from the rollout's policy near this."""
+    """Adapt the learning rate before each update, to keep the KL divergence from the rollout's policy near this. None
+    turns that off."""
     target_kl: Positive | None = None
-    """Skip the rest of a rollout's updates once that divergence passes 1.5 times this."""
+    """Skip the rest of a rollout's updates once the KL divergence from the rollout's policy passes 1.5 times this. None
+    never skips."""
     gamma: Fraction = 0.99
     """The discount per step."""
     gae_lambda: Fraction = DefaultNumber(0.95)
-    """How far advantages look ahead: 0 is one step, 1 the whole rollout. It is 0.93 for a jointed task."""
+    """How far advantages look ahead: 0 is one step, and 1 the whole rollout. The default is 0.93 for a jointed task."""
     rollout_steps: Count = DefaultCount(128)
-    """Steps of each environment in a rollout: 256 for a jointed task. It falls to 32 with many environments."""
+    """Steps of each environment in a rollout. The default is 256 for a jointed task, and falls to 32 with many
+    environments."""
     epochs: Count | None = None
-    """Passes over each rollout: 10, or 3 with images. The 10 falls to 5 with many environments."""
+    """Passes over each rollout. By default 10, which falls to 5 with many environments, or 3 with images."""
     minibatch_size: Count = DefaultCount(128)
-    """Transitions per update: 256 for a jointed task. It grows to 4 for each environment."""
+    """Transitions per update. The default is 256 for a jointed task, and grows to 4 for each environment."""
     minibatches: Count | None = None
-    """Split each rollout into this many, in the place of minibatch_size."""
+    """Split each rollout into this many minibatches, instead of giving minibatch_size."""
     hidden: Widths | None = None
-    """Layer widths after the encoder: (64, 64), or none with images. See also critic_hidden."""
+    """Layer widths of the actor and the critic, after the encoder. By default (64, 64), or no layers with images."""
     critic_hidden: Widths | None = None
-    """Other widths for the critic. Without hidden, a jointed task has (128, 128)."""
+    """Layer widths of the critic alone. By default those of hidden, or (128, 128) for a jointed task if hidden is left
+    out too."""
     activation: Activation | None = None
-    """Of the hidden layers: tanh."""
+    """The activation function of the hidden layers. By default tanh."""
     orthogonal_init: bool = True
-    """Start with orthogonal weights, and with a small last layer in the actor. Otherwise, as torch's layers start."""
+    """Start with orthogonal weights, and with a small last layer in the actor. False uses torch's initialisation."""
     initial_std: Positive | None = None
-    """The deviation that continuous actions start with: 1, or 0.6 if jointed. Bounds count as -1 and 1."""
+    """The standard deviation that continuous actions start with, where their bounds count as -1 and 1. By default 1, or
+    0.6 for a jointed task."""
     std_type: StdType | None = None
-    """What is learned: the deviation's log, by default, or the scalar deviation itself."""
+    """Whether the learned parameter is the log of the actions' standard deviation, which is the default, or that scalar
+    itself."""
     frame_stack: Count | None = None
-    """Observations that the networks see at once: 1, or 4 for a lone greyscale image and the built-in encoder."""
+    """How many of the latest observations the networks read. By default 1, or 4 for one greyscale image without a GRU
+    or an encoder of your own."""
     clip: Positive | Schedule = 0.2
-    """How far the probability ratio may move from 1."""
+    """How far from 1 the probability ratio is rewarded for moving. It may be a function of the run's progress."""
     value_clip: Positive | None = None
-    """How far a value is rewarded for moving: in reward units, or with normalize_returns, in deviations."""
+    """How far a value is rewarded for moving from its old one: in standard deviations of the return, or in reward units
+    without normalize_returns. None clips nothing."""
     reward_clip: Positive | None = None
-    """Learn from rewards that are clipped to this size. The log keeps the true ones."""
+    """Learn from rewards that are clipped to plus or minus this. The log keeps the true ones."""
     entropy_bonus: Rate | None = None
-    """The weight of the entropy: 0, or 0.01 with images."""
+    """The weight of the entropy bonus. By default 0, or 0.01 with images. It may be a function of the run's
+    progress."""
     value_weight: NonNegative = 0.5
-    """The weight of the critic's squared error."""
+    """The weight of the critic's squared error in the loss."""
     max_grad_norm: Positive | None = 0.5
-    """The limit on the gradient's norm."""
+    """The gradient is scaled down if its norm is above this. None sets no limit."""
     clip_gradients_separately: bool = False
-    """Apply that limit to the critic's own layers and to all the others, each by themselves."""
+    """Apply max_grad_norm twice: to the critic's own layers, and to all the others."""
     weight_decay: NonNegative = 0.0
-    """AdamW's decay, of every parameter."""
+    """AdamW's weight decay, which applies to every parameter."""
     adam_eps: Positive = 1e-5
-    """Added to the root of Adam's running square."""
+    """Adam's epsilon, which is added to the root of its running mean square."""
     normalize_observations: bool = True
     """Standardise vector observations by running statistics."""
     normalize_pixels: bool = False
-    """Standardise images too, pixel by pixel."""
+    """Standardise images by running statistics, pixel by pixel."""
     normalize_returns: bool = True
     """Have the critic predict standardised returns, so that the reward's scale does not matter."""
     recurrent: bool = False
-    """Put a GRU after the encoder."""
+    """Put a GRU after the encoder, for tasks that need memory."""
     memory_size: Count | None = None
-    """The GRU's width: 64, or 512 with images."""
+    """The width of the GRU. By default 64, or 512 with images."""
     sequence_length: Count = 16
     """Steps through which the GRU's gradient flows."""
     actor_keys: Keys | None = None
     """The keys of a Dict observation that the actor sees. None means all."""
     critic_keys: Keys | None = None
-    """The keys that the critic sees. None means all."""
+    """The keys of a Dict observation that the critic sees. None means all."""
     encoder: EncoderFactory | None = None
-    """A function from the observation space to a module that gives [batch, features]."""
+    """Your own encoder: a function from the observation space to a module that gives `[batch, features]`."""
     actor_head: HeadFactory | None = None
-    """A function from the numbers of features and outputs to a module, in the place of the actor's MLP."""
+    """A function from the numbers of inputs and outputs to a module, which replaces the actor's MLP."""
     critic_head: HeadFactory | None = None
-    """The same for the critic."""
+    """A function from the numbers of inputs and outputs to a module, which replaces the critic's MLP."""
 
     default_num_envs: ClassVar[int] = 8
     inputs_of_weights: ClassVar = ("actor_keys", "critic_keys", "activation")
@@ -174,7 +181,11 @@ class PPO(Settings):
 
     @classmethod
     def rsl_rl(cls, **changes: Any) -> Self:
-        """The settings with which rsl_rl usually trains legged robots, for thousands of environments."""
+        """The settings with which rsl_rl usually trains legged robots, for thousands of environments.
+
+        Args:
+            **changes: Any settings of `hl.PPO`, which replace the preset's values.
+        """
         usual = dict(RSL_RL)
         if "minibatch_size" in changes:
             del usual["minibatches"]
@@ -207,8 +218,7 @@ class PPO(Settings):
 
     def resolved(self, spec: Spec) -> Any:
         space = spec.observation_space
-        is_greyscale = is_image(space) and (space.shape or ())[0] == 1
-        frames = 4 if is_greyscale and not self.recurrent and self.encoder is None else 1
+        frames = default_frame_stack(space) if not self.recurrent and self.encoder is None else 1
         others: Defaults = {"activation": "tanh", "initial_std": 1.0, "std_type": "log", "frame_stack": frames}
         if _joints_of(spec):
             others |= {"initial_std": JOINTED_STD, "critic_hidden": JOINTED_CRITIC if self.hidden is None else None}
@@ -218,7 +228,7 @@ class PPO(Settings):
         return self.frame_stack or 1
 
     def defaults_for(self, spec: Spec, num_envs: int, has_dataset: bool) -> Defaults:
-        """Many environments get shorter rollouts, and fewer passes over them in larger and bolder steps.
+        """Many environments get shorter rollouts, and fewer passes over them in larger minibatches at a higher rate.
 
         Each default also fits whichever of the others were given.
         """
@@ -232,8 +242,8 @@ class PPO(Settings):
         few = IMAGE_DEFAULTS if sees_images else VECTOR_DEFAULTS
         rollout, minibatch = self._sizes(num_envs, JOINTED_SIZE if joints else int(PPO.minibatch_size), sees_images)
         # A larger minibatch has a less noisy gradient, but the clip still bounds how far a rollout can move the policy.
-        boldness = min(2.0, max(1.0, min(growth(num_envs) / 2, minibatch / PPO.minibatch_size)) ** (1 / 3))
-        lr = few["lr"] * boldness
+        lr_factor = min(2.0, max(1.0, min(growth(num_envs) / 2, minibatch / PPO.minibatch_size)) ** (1 / 3))
+        lr = few["lr"] * lr_factor
         if joints:  # a step moves every joint's action about as far, and their divergences add up
             lr_of_few = max(LOWEST_JOINTED_LR, JOINTED_LR * min(1, USUAL_JOINTS / joints))
             lr = min(lr, lr_of_few * math.sqrt(max(1, minibatch / JOINTED_SIZE)))
@@ -241,7 +251,7 @@ class PPO(Settings):
             "rollout_steps": rollout,
             "minibatch_size": int(self.minibatch_size) if self.minibatches else minibatch,
             "lr": lr,
-            "epochs": few["epochs"] if sees_images else round(few["epochs"] / boldness),
+            "epochs": few["epochs"] if sees_images else round(few["epochs"] / lr_factor),
             "gae_lambda": JOINTED_LAMBDA if joints else float(PPO.gae_lambda),
         }
 
@@ -265,7 +275,14 @@ class PPO(Settings):
         return int(rollout), int(minibatch)
 
     def make_distribution(self, action_space: gym.Space) -> ActionDistribution:
-        """A subclass may give any module that has the `size`, `choose` and `score` of this one."""
+        """Make the policy's action distribution. A subclass may replace this.
+
+        Args:
+            action_space: The space of one environment's actions, in training units.
+
+        Returns:
+            Any module that has the `size`, `choose` and `score` of `hotloop.nets.ActionDistribution`.
+        """
         return ActionDistribution(action_space, self.initial_std or 1.0, self.std_type or "log")
 
     def controller(self, spec: Spec) -> PPOController:
