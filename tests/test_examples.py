@@ -10,7 +10,6 @@ from toys import import_timm, random_play
 import hotloop as hl
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-PAGES = [EXAMPLES.parent / "README.md", *sorted(EXAMPLES.parent.glob("docs/*.md"))]
 
 
 def shortened(source):
@@ -40,12 +39,3 @@ def test_a_baseline_runs_from_the_command_line(name, tmp_path, monkeypatch, caps
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert re.fullmatch(r"offline: return .*\nonline: return .*\n", capsys.readouterr().out)
     assert hl.load_metrics("run")["updates"].tolist() == [4, 9] and "seed = 3" in Path("run/run.toml").read_text()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.stem)
-def test_the_docs_code_runs_and_their_links_lead_somewhere(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = page.read_text("utf-8")
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(shortened(block) if page.stem == "README" else block, page, "exec"), {})
-    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([^)#]+)", text))

@@ -193,7 +193,10 @@ def test_a_python_object_in_the_record_is_asked_for(cli, refusal):
         ("Pendulum-v1 --wrappers TimeLimt(5)", "Did you mean 'TimeLimit'"),
         ("Pendulum-v1 --wrappers Zzz", "my_envs:Zzz"),
         ("Pendulum-v1 --wrappers my_envs.Bonus", "does not name a wrapper"),
-        ("Pendulum-v1 --wrappers ClipAction TimeLimit", "The wrapper TimeLimit fails round Pendulum-v1 with TypeError"),
+        (
+            "Pendulum-v1 --wrappers ClipAction TimeLimit",
+            "The wrapper TimeLimit fails around Pendulum-v1 with TypeError",
+        ),
         ("Pendulum-v1 --wrappers my_envs:Bonus(None)", "    self.size = float(size)"),
         ("Pendulum-v1 --wrappers my_envs:forgetful", "my_envs:forgetful gives a NoneType"),
         ("Pendulum-v1 --wrappers \"TimeLimit(open('bait','w'))\"", "open('bait', 'w') is not a plain value"),

@@ -1,6 +1,6 @@
 """These use the real engine."""
 
-import random
+import os
 import signal
 import subprocess
 import sys
@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -49,15 +50,33 @@ def play(env, actions):
     return torch.cat(frames), outcome
 
 
+THEIR_WRAPPER = f"""
+import random, gymnasium, numpy, vizdoom.gymnasium_wrapper
+env = gymnasium.make("{BASIC}", frame_skip=4, screen_resolution=vizdoom.ScreenResolution.RES_160X120).unwrapped
+env.reset()
+env.game.set_seed(random.Random(3).getrandbits(31))
+env.game.new_episode()
+numpy.save("screens.npy", [env.step(action)[0]["screen"] for action in (3, 3, 2, 0, 1)])
+env.close()
+"""
+
+
+def screens_of_their_wrapper():
+    """On a busy machine a bare engine can deadlock as it starts, so it gets a process, a deadline and a second try."""
+    for _ in range(2):
+        with subprocess.Popen([sys.executable, "-c", THEIR_WRAPPER], start_new_session=True) as process:
+            try:
+                process.wait(30)
+                break
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+    return torch.from_numpy(np.load("screens.npy"))
+
+
 def test_frames_and_actions_match_vizdooms_own_wrapper(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frames, _ = play(Doom(BASIC, device="cpu"), torch.tensor([[3], [3], [2], [0], [1]]))
-    theirs = gym.make(BASIC, frame_skip=4, screen_resolution=vizdoom.ScreenResolution.RES_160X120).unwrapped
-    theirs.reset()
-    theirs.game.set_seed(random.Random(3).getrandbits(31))
-    theirs.game.new_episode()
-    screens = torch.stack([torch.from_numpy(theirs.step(action)[0]["screen"]) for action in (3, 3, 2, 0, 1)])
-    theirs.close()
+    screens = screens_of_their_wrapper()
     assert frames[1:].equal(torch.nn.functional.interpolate(screens.movedim(3, 1), (72, 128), mode="nearest"))
 
 

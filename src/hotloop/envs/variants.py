@@ -169,7 +169,7 @@ class Variant(Blueprint):
         except HotloopWarning:
             raise
         except Exception as error:  # it is the user's code, or is given the user's values
-            raise EnvError(f"The wrapper {name} fails round {self.name} with {account_of(error)}") from error
+            raise EnvError(f"The wrapper {name} fails around {self.name} with {account_of(error)}") from error
         if not (is_single(wrapped) or is_pettingzoo(wrapped)):
             raise EnvError(f"The wrapper {name} gives a {type(wrapped).__name__}. It must return the environment.")
         if type(wrapped) is gym.wrappers.TimeLimit:

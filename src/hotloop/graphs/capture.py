@@ -21,8 +21,11 @@ def capture(fn: Callable[..., Tree], generators: Iterable[torch.Generator] = ())
     """Run `fn` as one CUDA graph launch from its fourth call on. On the CPU it runs as it is.
 
     Every call does the work exactly once. Arguments are tensors of fixed shapes, and results are copies.
-    The first calls raise `CaptureError` for anything that a graph cannot repeat. Generators that `fn`
-    passes to torch are found by themselves; name in `generators` any that only an extension uses.
+    The first calls raise `CaptureError` for an operation that a graph cannot repeat. Python values are frozen.
+
+    Args:
+        fn: A function from tensors to tensors, which may be nested in tuples, lists and dicts.
+        generators: Random generators that only an extension draws from. Those that `fn` passes to torch are found.
     """
     return Captured(fn, generators)
 

@@ -9,7 +9,18 @@ from hotloop.graphs.state import DeviceModule
 
 
 class Fault(DeviceModule):
-    """A counter of one kind of fault. `message` may hold `{count}`."""
+    """A count of one kind of fault, kept on the device, since nothing can raise inside a graph.
+
+    Add to `count` in place. The trainer checks each `Fault` of its agent at every row of the log.
+
+    Args:
+        error: The type of error that `check` raises.
+        message: That error's text, in which `{count}` stands for the number of faults.
+        device: Where the count is kept.
+
+    Attributes:
+        count: The faults since the last check, as an int64 scalar.
+    """
 
     count: Tensor
 

@@ -58,12 +58,11 @@ def record(
     require_count(0, seed=seed)
     if not isinstance(policy, Policy) and not callable(policy):
         raise SettingError(f"policy must be a Policy or a function of the observation, not a {type(policy).__name__}.")
-    own_device = env.device if isinstance(env, TensorEnv) else "cpu"
     if isinstance(policy, Policy):
-        env, own_device = policy.task.recipe(env, env_kwargs, wrappers), policy.device
+        env, device = policy.task.recipe(env, env_kwargs, wrappers), policy.device
     else:
-        env = with_setup(env, Setup.of(env_kwargs, wrappers))
-    with borrowed(env, None, own_device) as batch:
+        env, device = with_setup(env, Setup.of(env_kwargs, wrappers)), None
+    with borrowed(env, None, device) as batch:
         if isinstance(policy, Policy):
             policy.task.require_same_spaces(batch.observation_space, batch.action_space)
             policy = policy.with_options()
