@@ -378,7 +378,7 @@ class FMQAgent(Agent):
         if ruling.fall:
             self._warnings.once(
                 "undo" if ruling.undo else "fall",
-                f"{ruling.fall} The step is undone, and the next is smaller. Any further cases are counted as falls in the log.",
+                f"{ruling.fall} The step is undone, and the next is smaller. See `falls` in the log for any more.",
             )
         controller.search_is_earned.fill_(ruling.search_is_earned)
         controller.arms.copy_(torch.tensor(trials.next_arms(can_search=self.settings.candidates > 1)))
