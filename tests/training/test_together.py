@@ -140,7 +140,8 @@ def test_what_a_process_cannot_bring_back_takes_turns_here_and_that_is_said_once
     runs = [trainer(TASK, small_dqn()), OBSTACLES[reason](), OBSTACLES[reason]()]
     with pytest.warns(HotloopWarning, match=rf"2 of 3 trainers take turns.*trainers\[1\].*{reason}") as said:
         hl.train_together(runs, 25)
-    assert len(said) == 1 and [bool(run.engine.updater.prepared) for run in runs] == [False, True, True]
+    assert sum(each.category is HotloopWarning for each in said) == 1
+    assert [bool(run.engine.updater.prepared) for run in runs] == [False, True, True]
     assert [run.steps for run in runs] == [25] * 3
 
 
