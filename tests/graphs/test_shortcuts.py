@@ -14,7 +14,7 @@ from hotloop.testing import check_agent
 
 
 def large_batch_through_a_network():
-    network, x = MLP(4, (256,), 1, activation=gelu), torch.ones(8192, 4)
+    network, x = MLP(4, (1024,), 1, activation=gelu), torch.ones(2048, 4)  # too wide to be fused
     with torch.no_grad():
         return network(x), operations_of(lambda: network(x))
 
@@ -33,7 +33,7 @@ def test_a_rehearsal_runs_a_large_batch_whole_and_with_torchs_own_gelu():
 def test_check_agent_takes_the_branches_of_a_card():
     class Watching(DQNAgent):
         def update(self):
-            seen.add((takes_shortcuts(self.device), len(self.optimizer._pieces[0][0]) > 1))
+            seen.add(takes_shortcuts(self.device))
             return super().update()
 
     class Watched(hl.DQN):
@@ -42,16 +42,19 @@ def test_check_agent_takes_the_branches_of_a_card():
 
     seen = set()
     check_agent(Watched(**vars(small_dqn())), "CartPole-v1", steps=60)
-    assert seen == {(False, True)}
+    assert seen == {False}
 
 
-def test_only_the_replays_kernels_and_adams_are_opaque_in_an_update():
+def test_only_the_kernels_of_the_replay_the_mlp_and_adam_are_opaque_in_an_update():
     run = trainer("CartPole-v1", small_dqn())
     run.train(30)
     assert {name for name in operations_of(run.agent.update) if "." not in name} == {
         "draw",
         "_look_ahead_kernel",
         "write",
+        "_mlp_forward",
+        "_mlp_backward",
+        "adam_step",
     }
 
 
