@@ -6,7 +6,7 @@ from small_runs import CASES, assert_compiled_agrees_with_eager, trained, weight
 from toys import assert_same, small_dqn, trainer
 
 import hotloop as hl
-from hotloop.errors import CompileError
+from hotloop.errors import CaptureError, CompileError
 from hotloop.graphs import compiled, inductor
 from hotloop.graphs.capture import Captured
 from hotloop.testing.agreement import graphs_for
@@ -45,8 +45,10 @@ def test_that_comparison_sees_a_gradient_that_is_a_hundredth_too_large(monkeypat
         return graph
 
     monkeypatch.setattr(inductor, "compile_fx", miscompile)
-    with pytest.raises(AssertionError, match="gradient_error"):
+    monkeypatch.setattr("hotloop.kernels.fused.fused_kernels", lambda device: None)  # or no graph has a tanh
+    with pytest.raises(AssertionError) as caught:
         assert_compiled_agrees_with_eager("ppo", torch.device("cpu"), tmp_path)
+    assert "gradient_error" in str(caught.traceback[-1].statement)
 
 
 def test_a_compiled_step_follows_schedules_and_loaded_state(without_inductor):
@@ -107,6 +109,30 @@ def test_an_operation_with_a_list_among_its_results_is_run_anew_on_every_call(wi
 
     step = compiled.Compiled(step)
     assert [step().item() for _ in range(5)] == [3, 6, 9, 12, 15]
+
+
+def test_a_result_that_resizes_its_out_tensor_is_computed_on_every_call(without_inductor, device):
+    x = torch.zeros(3, device=device)
+    step = compiled.Compiled(lambda: (torch.add(x.add_(1), x, out=x.new_empty(0)) + 1).sum())
+    assert [step().item() for _ in range(3)] == [9, 15, 21]
+
+
+@pytest.mark.parametrize("wrap", [hl.capture, compiled.Compiled])
+def test_a_second_derivative_may_pass_through_abs(without_inductor, device, wrap):
+    def slope_of_a_penalty(x):
+        x = x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(x.tanh().abs().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    step = wrap(slope_of_a_penalty)
+    for x in torch.randn(5, 3, device=device):
+        torch.testing.assert_close(step(x), slope_of_a_penalty(x))
+
+
+def test_a_generator_that_each_call_makes_is_refused(without_inductor, device):
+    step = compiled.Compiled(lambda: torch.rand(3, device=device, generator=torch.Generator(device)))
+    with pytest.raises(CaptureError, match=r"Make the generator once.*compile=False"):
+        step()
 
 
 @pytest.mark.slow

@@ -83,15 +83,24 @@ def applied_twice(network, x):
     return [each.grad for each in network.parameters()]
 
 
+def saved_in_another_layout(network, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().t().contiguous(), torch.t):
+        loss = network(x).square().sum()
+    return torch.autograd.grad(loss, list(network.parameters()))
+
+
 @pytest.mark.parametrize(
     "use",
     [
         second_derivatives,
         applied_twice,
+        saved_in_another_layout,
+        lambda network, x: torch.autograd.grad(network(x).sgn().sum(), network.weight0),  # zeros without memory
         lambda network, x: torch.func.jvp(network, (x,), (torch.ones_like(x),)),
         lambda network, x: torch.func.vmap(torch.func.jacrev(network))(x),
         lambda network, x: torch.autograd.functional.jacobian(network, x, vectorize=True),
         lambda network, x: torch.export.export(network, (x,)).module()(x + 1),
+        lambda network, x: torch.compile(network, backend="eager", fullgraph=True)(x),
         lambda network, x: network(x.expand(2, 4, -1, -1)).relu_(),
     ],
 )

@@ -54,6 +54,8 @@ def test_noise_is_fresh_and_follows_the_generator(device, named):
         lambda x: x.cpu(),
         lambda x: x + torch.tensor([1.0], device=x.device),
         lambda x: torch.zeros(3),
+        lambda x: torch.normal(0.0, 1.0, (3,)),
+        lambda x: torch.tril_indices(3, 3),
         lambda x: nn.functional.one_hot(x.long()),
         lambda x: torch.distributions.Normal(x, x).sample(),
         lambda x: torch.normal(x, x),
@@ -121,6 +123,16 @@ def test_the_stand_in_refuses_a_generator_that_a_capture_would_not_know():
     with pytest.raises(CaptureError, match="Make the generator once"):
         for _ in range(4):
             step()
+
+
+def test_a_generator_that_each_call_makes_is_refused_but_not_one_that_was_replaced(device):
+    step = hl.capture(lambda: torch.rand(3, device=device, generator=torch.Generator(device)))
+    step(), step()
+    with pytest.raises(CaptureError, match="Make the generator once"):
+        step()
+    step = hl.capture(lambda: torch.rand(3, device=device, generator=generator))
+    for generator in [torch.Generator(device), *[torch.Generator(device)] * 4]:  # noqa: B007
+        step()
 
 
 def test_a_stray_cpu_tensor_and_a_new_shape_are_refused(cuda):

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from hotloop.errors import HotloopWarning, SettingError, Warnings
+from hotloop.errors import CompileError, HotloopWarning, SettingError, Warnings
+from hotloop.graphs import compiled
 from hotloop.graphs.native import cache, compiler
 from hotloop.kernels import fused, fused_cpu
 
@@ -96,6 +97,35 @@ def test_a_full_cache_drops_its_oldest_libraries_and_nothing_else(folder, monkey
         (folder / "mine.so").touch()
     assert [cache.find(key) is not None for key in keys] == [False, False, True, True]
     assert (folder / "mine.so").exists()
+
+
+def test_inductor_uses_the_cache_unless_the_user_has_chosen_a_folder(folder, monkeypatch, tmp_path):
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    for before, after in (default_cache_dir(), folder / "inductor"), (tmp_path, tmp_path):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(before))  # torch sets the first by itself
+        compiled._inductor()
+        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(after)
+
+
+@pytest.mark.parametrize("named", ["/nonexistent", '"g++'])
+def test_a_compiler_that_cannot_be_run_is_named(named, monkeypatch):
+    monkeypatch.setenv("CXX", named)
+    for need in answer, lambda: compiled.require_compiler(CPU):
+        with pytest.raises(CompileError) as caught:
+            need()
+        assert f"CXX is {named!r}" in str(caught.value)
+
+
+def test_a_blank_name_is_no_name(monkeypatch):
+    monkeypatch.setenv("CXX", " ")
+    assert compiler.find_compiler() is not None
+
+
+def test_a_build_that_fails_names_the_way_out(monkeypatch):
+    monkeypatch.setenv("CXX", "false")
+    with pytest.raises(CompileError, match=r"Use compile=False.*must know C\+\+17"):
+        compiled.Compiled(torch.neg)(torch.ones(3))
 
 
 def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch):

@@ -65,6 +65,7 @@ class Captured:
         self.warm_calls, self.frozen = 0, FrozenValues(self.name, Guard.way_out)
         self.graphs: dict[int, Graph] = {}  # by how many calls of `fn` each one holds
         self._launch: Callable[..., Tree] | None = None
+        self._calls_with_new_generators = 0
 
     def __call__(self, *args: Tree) -> Tree:
         if guarded():
@@ -126,6 +127,9 @@ class Captured:
                 f"{self.name} cannot be captured: nothing shows which device it works on. "
                 "Pass its kernels their tensors as arguments, or run it uncaptured (capture=False)."
             )
+        self._calls_with_new_generators += bool(guard.generators.keys() - self.generators.keys())
+        if self._calls_with_new_generators >= WARM_UP_CALLS:
+            guard.refuse_new_generator()
         self.device = next(iter(guard.devices), expected)
         self.generators |= guard.generators
         self.parameters |= guard.parameters
@@ -161,10 +165,7 @@ class Captured:
         with self.frozen.recording(), guard.watching():
             outputs = work()
         if guard.generators.keys() - self.generators.keys():
-            raise CaptureError(
-                f"{self.name} cannot be captured: it draws from a generator that its first calls did not use. "
-                "Make the generator once, outside the function, or run it uncaptured (capture=False)."
-            )
+            guard.refuse_new_generator()
         return outputs
 
 

@@ -23,7 +23,7 @@ from hotloop.graphs.frozen import FrozenValues
 from hotloop.graphs.guard import Guard, active_guard, opaque
 from hotloop.graphs.native import program as native
 from hotloop.graphs.native.cache import cache_folder
-from hotloop.graphs.native.compiler import find_compiler
+from hotloop.graphs.native.compiler import find_compiler, how_to_get_a_compiler
 from hotloop.graphs.shortcuts import takes_shortcuts
 from hotloop.graphs.tape import Operation, Tracer, refill, storages
 from hotloop.graphs.undo import Journal
@@ -40,8 +40,8 @@ def require_compiler(device: torch.device) -> None:
         find_compiler() if _builds_native_code(device) else _inductor().finds_cpp_compiler()
     ):
         raise CompileError(
-            "compile=True needs a C++ compiler, and none works here. Install g++ or clang++, or name one in the "
-            "CXX environment variable, or train with compile=False."
+            f"compile=True needs a C++ compiler, and none works here. {how_to_get_a_compiler()} "
+            "Or train with compile=False."
         )
 
 
@@ -93,6 +93,9 @@ class Compiled:
             rehearsal.journal.undo()
             with self.frozen.recording():
                 outputs = self._watch(tracer, inputs)
+            first, second = rehearsal.generators.keys(), tracer.generators.keys()
+            if first - second and second - first:  # each call has made its own
+                tracer.refuse_new_generator()
             with heartbeat.resting(), interrupts.allowed():
                 program = self._program(tracer.tape, outputs, tracer.devices)
             launch = self._launcher(program, inputs, outputs)
@@ -112,7 +115,12 @@ class Compiled:
 
     def _program(self, tape: list[Operation], outputs: Tree, devices: Iterable[torch.device]) -> Program:
         if all(map(_builds_native_code, devices)) and native.suits(tape):
-            return native.NativeProgram(tape)
+            try:
+                return native.NativeProgram(tape)
+            except CompileError as error:
+                raise CompileError(
+                    f"{self.__qualname__} cannot be compiled. Use compile=False. The cause: {error}"
+                ) from error
         return _inductor().FusedProgram(self.__qualname__, tape, storages(outputs), self.deterministic)
 
     def _launcher(self, program: Program, inputs: Tree, outputs: Tree) -> Callable[..., Tree]:
@@ -140,7 +148,10 @@ def _builds_native_code(device: torch.device) -> bool:
 
 def _inductor() -> Any:
     """It takes seconds to import. By default it keeps its code under the temporary folder, which all users share."""
-    if "TORCHINDUCTOR_CACHE_DIR" not in os.environ and (folder := cache_folder()) and os.access(folder, os.W_OK):
+    # Torch writes that default into the variable as soon as anything imports its compiler, as torch.optim does.
+    default = importlib.import_module("torch._inductor.runtime.cache_dir_utils").default_cache_dir()
+    is_chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR", default) != default
+    if not is_chosen and (folder := cache_folder()) and os.access(folder, os.W_OK):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     return importlib.import_module("hotloop.graphs.inductor")
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from hotloop.errors import CaptureError
 from hotloop.graphs import rules
 from hotloop.graphs.lines import current_line
-from hotloop.graphs.private import is_torch_operation
+from hotloop.graphs.private import aten, is_torch_operation
 from hotloop.trees import tree_leaves
 
 P = ParamSpec("P")
@@ -112,6 +112,12 @@ class Guard(TorchDispatchMode):
             f"Keep the step on the device with fixed shapes, or run it uncaptured ({self.way_out}).{current_line()}"
         )
 
+    def refuse_new_generator(self) -> NoReturn:
+        raise CaptureError(
+            f"{self.name} cannot be captured: it draws from a generator that its earlier calls did not use. "
+            f"Make the generator once, outside the function, or run it uncaptured ({self.way_out})."
+        )
+
     def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Every permitted operation and opaque kernel passes through here."""
         self._note(operation, tree_leaves((args, kwargs)))
@@ -167,6 +173,8 @@ class Guard(TorchDispatchMode):
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         if reason := rules.broken_by_operation(func, args, kwargs):
             self.refuse(func, reason)
+        if func is aten._efficientzerotensor.default:
+            func = aten.zeros.default  # the second derivative of abs has zeros without memory, which no tape can hold
         return self.run(func, args, kwargs)
 
 

@@ -28,7 +28,9 @@ def is_torch_operation(function: object) -> bool:
 
 def is_ordinary(x: object) -> bool:
     """Whether it is a dense tensor whose memory holds its values, and not a subclass, a wrapper or a stand-in."""
-    return type(x) is torch.Tensor and torch._C._has_storage(x) and not (x.is_nested or x.is_neg())
+    if type(x) is not torch.Tensor or not torch._C._has_storage(x):
+        return False
+    return not (x.is_nested or x.is_neg() or x._is_zerotensor())
 
 
 def backward_pass_wants(node: Any) -> bool:

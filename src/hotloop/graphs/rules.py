@@ -37,7 +37,11 @@ _FUNCTIONS = {
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
 _FACTORIES = {
     getattr(torch, name)
-    for name in ("zeros", "ones", "empty", "full", "arange", "linspace", "eye", "rand", "randn", "randint", "randperm")
+    for names in (
+        ("zeros", "ones", "empty", "full", "arange", "linspace", "logspace", "eye", "tril_indices", "triu_indices"),
+        ("rand", "randn", "randint", "randperm", "normal"),
+    )
+    for name in names
 }
 
 # A key is one overload of an operation, or all of them.
@@ -60,9 +64,14 @@ def broken_by_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     """Why a graph cannot repeat this call of one of torch's Python functions, or None if it can."""
     if function in _FROM_DATA and args and not isinstance(args[0], Tensor):
         return _HOST_DATA
-    if function in _FACTORIES and kwargs.get("device") is None and kwargs.get("out") is None:
+    if function in _FACTORIES and not _names_a_device(function, args, kwargs):
         return "has no device=, so it makes its tensor on the CPU"
     return _FUNCTIONS.get(function)
+
+
+def _names_a_device(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    follows_a_tensor = factory is torch.normal and any(isinstance(x, Tensor) for x in (*args, *kwargs.values()))
+    return follows_a_tensor or kwargs.get("device") is not None or kwargs.get("out") is not None
 
 
 def broken_by_operation(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -79,13 +79,14 @@ class Tracer(Guard):
     def run(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._within_kernel:
             return operation(*args, **kwargs)
-        inputs, self._within_kernel = _pinned((args, kwargs)), True
+        pinned_args, self._within_kernel = _pinned(args), True
         try:
             result = super().run(operation, args, kwargs)
         finally:
             self._within_kernel = False
         if getattr(operation, "overloadpacket", None) not in ALLOCATIONS:
-            self.tape.append(Operation(operation, *inputs, _pinned(result)))  # type: ignore[call-arg]
+            # Keyword arguments are pinned afterwards, since the operation may have resized its `out`.
+            self.tape.append(Operation(operation, pinned_args, _pinned(kwargs), _pinned(result)))
         return result
 
 

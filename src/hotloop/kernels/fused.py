@@ -105,7 +105,7 @@ def kernels_for_mlp(architecture: Architecture, rows: int, device: torch.device)
 
 def _is_covered(architecture: Architecture, parameters: Sequence[Tensor], x: Tensor) -> bool:
     """The kernels trust every address and size, so anything unusual goes to torch, which has the error messages."""
-    if not (is_ordinary(x) and runs_plainly() and x.dtype is torch.float32 and x.dim() and x.numel()):
+    if not (runs_plainly() and is_ordinary(x) and x.dtype is torch.float32 and x.dim() and x.numel()):
         return False
     if x.shape[-1] != architecture.widths[0] or (architecture.members and x.dim() not in (2, 3)):
         return False

@@ -22,7 +22,7 @@ _BLOCK = 64  # rows, as in mlp.cpp
 _VALUES_FOR_ONE_CORE = 2**19
 
 if compiler.vector_instructions() is None:
-    raise CompileError("This processor has neither AVX2 nor NEON.")
+    raise CompileError("The processor has neither AVX2 nor NEON, or ATEN_CPU_CAPABILITY has turned them off.")
 _library = compiler.load("".join(path.read_text() for path in sorted(Path(__file__).parent.glob("*.cpp"))))
 
 

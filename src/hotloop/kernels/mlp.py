@@ -145,6 +145,8 @@ class _FusedMLP(torch.autograd.Function):
         (kernels, architecture), (saved, x, *parameters) = ctx.how, ctx.saved_tensors
         if torch.is_grad_enabled() or not is_ordinary(gradient):  # for second derivatives, or batches of gradients
             return None, *_plain_gradients(architecture, [x, *parameters], gradient)
+        # The kernels trust the layout, which a hook on saved tensors may have changed.
+        saved, parameters = saved.contiguous(), [each.contiguous() for each in parameters]
         # A critic that only passes an actor's gradient on has no need of its own.
         for_inputs = ctx.needs_input_grad[1]
         for_parameters = not for_inputs or any(backward_pass_wants(node) for node, _ in ctx.next_functions[1:])

@@ -60,10 +60,20 @@ def native_kernel(describe: Callable[P, Call]) -> Callable[P, None]:
 
 def find_compiler() -> list[str] | None:
     """The command in CXX, or else the first of the usual ones that is installed."""
-    for name, *options in [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["g++"], ["clang++"]]:
+    try:
+        named = shlex.split(os.environ.get("CXX", ""))
+    except ValueError:  # a quotation that is not closed
+        return None
+    for name, *options in [named] if named else [["g++"], ["clang++"]]:
         if path := shutil.which(name):
             return [path, *options]
     return None
+
+
+def how_to_get_a_compiler() -> str:
+    if named := os.environ.get("CXX", "").strip():
+        return f"The environment variable CXX is {named!r}, which cannot be run. Correct it, or unset it."
+    return "Install g++ or clang++, or name a compiler in the environment variable CXX."
 
 
 def vector_instructions() -> str | None:
@@ -79,7 +89,7 @@ def load(source: str) -> ctypes.CDLL:
     if sys.platform == "win32":
         raise CompileError("hotloop builds native code on Linux and macOS only. On Windows, run it under WSL 2.")
     if (compiler := find_compiler()) is None:
-        raise CompileError("No C++ compiler was found. Install g++ or clang++, or name one in the variable CXX.")
+        raise CompileError(f"No C++ compiler was found. {how_to_get_a_compiler()}")
     return _load(source, tuple(compiler))
 
 
@@ -110,5 +120,6 @@ def _build(source: str, command: list[str], room: Path) -> Path:
     arguments = [*command, f"-I{HEADERS}", str(code), "-o", str(library)]
     result = subprocess.run(arguments, capture_output=True, text=True, errors="replace", start_new_session=True)
     if result.returncode:
-        raise CompileError(f"{command[0]} failed; it must know C++17. It said: {result.stderr.strip()[:1000]}")
+        said = result.stderr.strip()[:1000] or "nothing."
+        raise CompileError(f"{command[0]} failed; it must know C++17. It said: {said}")
     return library
