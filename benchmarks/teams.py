@@ -39,7 +39,7 @@ def show(name, returns):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=200_000, help="of single agents")
+    parser.add_argument("--steps", type=int, default=1_000_000, help="of single agents")
     args = parser.parse_args()
     torch.set_num_threads(1)
     show("Random", random_score())

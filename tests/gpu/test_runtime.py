@@ -294,3 +294,11 @@ def test_a_rule_of_ones_own_equals_torchs_sgd_and_skips_a_bad_gradient(device):
 def test_bad_groups_are_refused(groups, lr, cause):
     with pytest.raises(hl.errors.SettingError, match=cause):
         hl.Adam(groups(nn.Parameter(torch.zeros(3))), lr)
+
+
+def test_a_backward_pass_through_weights_that_a_step_has_moved_is_refused(device):
+    network, x = hl.nets.MLP(3, (8,), 1).to(device), torch.ones(4, 3, device=device)
+    optimizer, pending = hl.Adam(network.parameters()), network(x).sum()
+    optimizer.minimize(network(x).sum())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        pending.backward()

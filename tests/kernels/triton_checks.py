@@ -20,11 +20,11 @@ def interpret():
     """The interpreter ignores stores out of bounds, so every tensor gets canaries on both sides."""
     launch = cuda._launch
 
-    def launch_between_canaries(kernel, rows, rows_per_program, *args):
+    def launch_between_canaries(kernel, rows, rows_per_program, *args, **options):
         tensors = {id(x): x for x in args if isinstance(x, torch.Tensor)}
         rooms = {key: torch.full((x.nbytes + 2 * MARGIN,), CANARY, dtype=torch.uint8) for key, x in tensors.items()}
         copies = {key: rooms[key][MARGIN:-MARGIN].view(x.dtype).view(x.shape).copy_(x) for key, x in tensors.items()}
-        launch(kernel, rows, rows_per_program, *[copies.get(id(x), x) for x in args])
+        launch(kernel, rows, rows_per_program, *[copies.get(id(x), x) for x in args], **options)
         for key, room in rooms.items():
             assert (room[:MARGIN] == CANARY).all() and (room[-MARGIN:] == CANARY).all(), kernel
             tensors[key].copy_(copies[key])

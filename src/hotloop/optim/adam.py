@@ -197,6 +197,8 @@ class Optimizer(DeviceModule, SharedByRanks):
             )
         self.ranks.all_reduce_mean(self._flatten(gradients, out=self._gradient))
         rates = [_rate(self.lr, *pair) for pair in zip(self.groups, shares or [1.0] * len(self.groups), strict=True)]
+        # The step writes to the flat tensor, so autograd would not know that a pending backward pass is out of date.
+        torch.autograd.graph.increment_version(self.trained)
         with interrupts.held:
             return self._take_step(rates, unless)
 
