@@ -31,7 +31,6 @@ plugins:
           paths: [src]
           options:
             extensions: [docs/site/live_docstrings.py]
-            # tests/promises/test_help.py compares the arguments, also of named tuples, which this cannot.
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
             docstring_section_style: list
             inherited_members: true

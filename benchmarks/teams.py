@@ -26,8 +26,9 @@ def random_score():
     return returns
 
 
-def trained_score(seed, steps):
-    with hl.Trainer(simple_spread_v4.parallel_env, hl.PPO(), seed=seed, device="cpu", progress=False) as trainer:
+def trained_score(seed, steps, gamma):
+    settings = hl.PPO(gamma=gamma)
+    with hl.Trainer(simple_spread_v4.parallel_env, settings, seed=seed, device="cpu", progress=False) as trainer:
         trainer.train(steps)
         return trainer.evaluate(GAMES, seed=EVALUATION_SEED).returns
 
@@ -40,11 +41,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=1_000_000, help="of single agents")
+    parser.add_argument("--gamma", type=float, default=hl.PPO.gamma)
     args = parser.parse_args()
     torch.set_num_threads(1)
     show("Random", random_score())
     for seed in args.seeds:
-        show(f"Seed {seed}", trained_score(seed, args.steps))
+        show(f"Seed {seed}", trained_score(seed, args.steps, args.gamma))
 
 
 if __name__ == "__main__":

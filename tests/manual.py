@@ -57,8 +57,8 @@ def run_block(block, page, variables, short):
             run_command(shlex.split(line), short)
     elif block.language == "toml":
         Path("config.toml").write_text(block.code, "utf-8")
-        command = "sweep" if "[vary]" in block.code else "train"
-        run_command(["hotloop", command, "--config", "config.toml", "--seeds", "0"], short)
+        command = ["sweep", "--seeds", "0"] if "[vary]" in block.code else ["train"]
+        run_command(["hotloop", *command, "--config", "config.toml"], short)
 
 
 def shortened(source):
@@ -67,6 +67,8 @@ def shortened(source):
 
 
 def run_command(words, short):
+    if short and "sweep" in words:  # each run takes a process
+        words = shlex.split(shlex.join(words).replace("--seeds 0 1 2", "--seeds 0"))
     program, *arguments = [*words, *(flags_that_shorten(words) if short else [])]
     if program == "hotloop":
         assert cli.main(arguments) == 0, shlex.join(words)

@@ -6,6 +6,9 @@ from typing import Any
 
 import griffe
 
+# tests/promises/test_help.py compares the arguments, also of named tuples, which griffe cannot.
+OPTIONS = {"warn_unknown_params": False, "warn_missing_types": False}
+
 
 class LiveDocstrings(griffe.Extension):
     def on_class_instance(self, *, cls: griffe.Class, **_: Any) -> None:
@@ -21,4 +24,4 @@ class LiveDocstrings(griffe.Extension):
         except (ImportError, AttributeError):  # a module that needs an optional package has nothing public
             return
         if text:
-            parsed.docstring = griffe.Docstring(text, parent=parsed)
+            parsed.docstring = griffe.Docstring(text, parent=parsed, parser="google", parser_options=OPTIONS)
