@@ -91,7 +91,10 @@ def settings_table(name: str) -> str:
 
 def equation(latex: str) -> str:
     """Browsers draw MathML by themselves, so the site needs no script from elsewhere."""
-    return f'<div title="{html.escape(latex.strip())}">{latex2mathml.converter.convert(latex, display="block")}</div>'
+    mathml = latex2mathml.converter.convert(latex, display="block")
+    if unknown := re.findall(r"\\\w+", mathml):
+        raise ValueError(f"The converter does not know {unknown}, in {latex}")
+    return f'<div title="{html.escape(latex.strip())}">{mathml}</div>'
 
 
 def with_links_to_the_api(markdown: str) -> str:

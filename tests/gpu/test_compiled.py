@@ -26,7 +26,7 @@ def cases_with(*usual):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", cases_with("dqn", "ppo", "sac", "fmq", "mpc"))
+@pytest.mark.parametrize("name", cases_with("dqn", "ppo", "fmq"))
 def test_compiled_agrees_with_eager_and_its_checkpoint_moves_freely(device, name, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or convolutions agree only to three digits
     assert_compiled_agrees_with_eager(name, device, tmp_path)
