@@ -1,6 +1,9 @@
 """What hotloop raises and warns with. Every message names the cause and the remedy."""
 
+import inspect
 import warnings
+
+_LIBRARIES = {"hotloop", "torch", "contextlib"}
 
 
 class HotloopError(Exception):
@@ -100,7 +103,11 @@ class HotloopWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, HotloopWarning, stacklevel=3)
+    """The warning points at the user's line, which is the nearest one outside hotloop and torch."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, HotloopWarning, stacklevel=level)
 
 
 class Warnings(set[object]):

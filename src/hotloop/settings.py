@@ -24,6 +24,23 @@ Dataclass = TypeVar("Dataclass", bound="DataclassInstance")
 Class = TypeVar("Class", bound=type)
 
 FEW_ENVS = 16  # up to here, no default follows the number of environments
+# What Stable-Baselines3 calls a setting, and what hotloop does.
+NAMES_ELSEWHERE = {
+    "learning_rate": "lr",
+    "net_arch": "hidden",
+    "buffer_size": "capacity",
+    "train_freq": "updates_per_step",
+    "gradient_steps": "updates_per_step",
+    "target_update_interval": "target_interval",
+    "exploration_fraction": "epsilon_fraction",
+    "exploration_final_eps": "epsilon_end",
+    "n_epochs": "epochs",
+    "tau": "target_tau",
+    "clip_range": "clip",
+    "clip_range_vf": "value_clip",
+    "ent_coef": "entropy_bonus",
+    "vf_coef": "value_weight",
+}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a name", Path: "a path"}
 
 
@@ -197,8 +214,9 @@ def given(**arguments: object) -> dict[str, Any]:
 
 def unknown_name(name: str, known: Iterable[str], owner: str) -> SettingError:
     nearest = difflib.get_close_matches(name, known := list(known), 1, 0.5)
-    initials = [other for other in known if other == "".join(word[:1] for word in name.split("_"))]  # learning_rate
-    remedy = f"Did you mean {(initials + nearest)[0]!r}?" if initials + nearest else f"It has {', '.join(known)}."
+    initials = "".join(word[:1] for word in name.split("_"))
+    meant = [other for other in (NAMES_ELSEWHERE.get(name), initials, *nearest) if other in known]
+    remedy = f"Did you mean {meant[0]!r}?" if meant else f"It has {', '.join(known)}."
     return UnknownSettingError(f"{owner} has no setting {name!r}. {remedy}")
 
 

@@ -2,9 +2,12 @@
 
 import argparse
 import functools
+import itertools
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import fields, make_dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +22,7 @@ from hotloop.cli.evaluate import Eval
 from hotloop.cli.export import Export
 from hotloop.cli.flags import settings_flags, typed_names
 from hotloop.cli.inspect import Inspect
+from hotloop.cli.options import flag
 from hotloop.cli.plot import Plot
 from hotloop.cli.reporting import exit_status_of
 from hotloop.cli.resuming import holds_run, holds_sweep, trusted_algorithm
@@ -29,8 +33,9 @@ from hotloop.cli.trust import UntrustedError
 from hotloop.errors import SettingError, warn
 from hotloop.io.paths import user_path
 from hotloop.io.toml_files import read_toml
-from hotloop.settings import any_of
+from hotloop.settings import NAMES_ELSEWHERE, any_of, fits
 from hotloop.system.own_code import import_own, is_code_name
+from hotloop.training.progress import say
 
 _DESCRIPTION = "GPU-first reinforcement learning."
 _STYLE = (tyro.conf.OmitArgPrefixes, tyro.conf.OmitSubcommandPrefixes)
@@ -47,6 +52,8 @@ def _run(args: list[str]) -> int:
         if args and args[0] in _WITH_AN_ALGORITHM and not {*args[1:2]} <= {"-h", "--help"}:
             algorithm, rest = _split_off_algorithm(args[0], args[1:])
             kind, settings = _WITH_AN_ALGORITHM[args[0]], settings_flags(algorithm)
+            _explain_foreign_flags(rest, settings)
+            rest = _with_counts_written_out(rest, kind, settings)
             command = _parsed(kind[settings], f"hotloop {args[0]} {algorithm}", kind.__doc__, rest)
             return int(command.run(typed_names(rest, [field.name for field in fields(settings)])))
         command = _parsed(_commands(), "hotloop", _DESCRIPTION, args)
@@ -76,6 +83,26 @@ def _commands() -> Any:
         *((name, algorithms(), command.__doc__) for name, command in _WITH_AN_ALGORITHM.items()),
         *((command.__name__.lower(), command, None) for command in (Eval, Export, Table, Plot, Inspect, Doctor)),
     )
+
+
+def _explain_foreign_flags(args: list[str], settings: type) -> None:
+    """The parser goes on to refuse them, but knows no remedy."""
+    known = {field.name for field in fields(settings)}
+    for name in sorted(typed_names(args) - known):
+        if (ours := NAMES_ELSEWHERE.get(name, "")) in known:
+            say(f"There is no flag {flag(name)}. Did you mean {flag(ours)}?")
+
+
+def _with_counts_written_out(args: list[str], *owners: type) -> list[str]:
+    """As in --steps 1e6, which the parser takes for no whole number."""
+    hints = {flag(field.name): field.type for owner in owners for field in fields(owner)}
+    words = list(args)
+    for place, (name, word) in enumerate(itertools.pairwise(args), start=1):
+        if name in hints and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d{1,2}", word):
+            count = Fraction(word)
+            if count.denominator == 1 and fits(int(count), hints[name]):
+                words[place] = str(count)
+    return words
 
 
 def _require_no_lost_flags(args: list[str]) -> None:

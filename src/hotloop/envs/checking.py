@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hotloop.envs.base import TensorEnv, check_start, random_actions
 from hotloop.envs.border import Border
+from hotloop.envs.host import MASK_IN_OBSERVATION
 from hotloop.envs.ids import imported
 from hotloop.envs.make import EnvLike, can_rebuild, is_device_task, is_game, is_single
 from hotloop.envs.results import OLD_RESET, OLD_STEP, as_info, is_start, one_for_each, put
@@ -54,7 +55,8 @@ def check_env(env: EnvLike, episodes: int = 3, *, seed: int = 0, max_steps: int 
         with borrowed(_leniently(env, findings)) as batch:
             _check_spaces(batch, findings)
             _play(batch, episodes, int(seed), max_steps, findings)
-    suspicions = [*findings.suspicions.values(), *{str(x.message): 0 for x in caught if x.category is HotloopWarning}]
+    warned = [str(x.message) for x in caught if x.category is HotloopWarning]
+    suspicions = list(dict.fromkeys([*findings.suspicions.values(), *warned]))
     listed = "".join(f"\n- {text}" for text in suspicions)
     if findings.faults:
         faults = "".join(f"\n- {fault}" for fault in dict.fromkeys(findings.faults.values()))
@@ -156,9 +158,7 @@ def _check_spaces(env: TensorEnv, findings: _Findings) -> None:
             if isinstance(leaf, Box) and not leaf.is_bounded():
                 findings.suspicions[path] = f"{path} is unbounded, which SAC and MPC refuse. Give it its true bounds."
     if isinstance(env.observation_space, Dict) and "action_mask" in env.observation_space.spaces:
-        findings.suspicions["mask"] = (
-            "The observation's 'action_mask' is only an input. To rule actions out, put it into info['action_mask']."
-        )
+        findings.suspicions["mask"] = MASK_IN_OBSERVATION
 
 
 def _play(env: TensorEnv, episodes: int, seed: int, max_steps: int, findings: _Findings) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from torch import Tensor
 
 from hotloop.envs.base import Outcome, TensorEnv, rows_without_legal_action
@@ -21,9 +21,16 @@ from hotloop.trees import Tree, tree_leaves, tree_map
 EVERY_ROW = slice(None)
 _ALIGNMENT = 64
 
+MASK_IN_OBSERVATION = (
+    "The observation's 'action_mask' is only an input. To rule actions out, put it into info['action_mask']."
+)
+_NEARLY_A_MASK = {"action_masks", "legal_actions", "legal_moves", "valid_actions"}
+
 
 class HostEnv(TensorEnv):
     """Subclasses write each step into `host`, an `Outcome` of NumPy arrays."""
+
+    _looked_for_stray_masks = False
 
     reuses_outcome = True
 
@@ -135,6 +142,12 @@ class HostEnv(TensorEnv):
     def _offers_mask(self, info: Mapping[str, Any]) -> bool:
         if "action_mask" in info and not len(self._counts):
             raise SpaceError(f"info['action_mask'] needs Discrete or MultiDiscrete actions, not {self.action_space}.")
+        if "action_mask" not in info and len(self._counts) and not self._looked_for_stray_masks:
+            self._looked_for_stray_masks = True
+            for key in sorted(info.keys() & _NEARLY_A_MASK):
+                warn(f"info[{key!r}] rules no action out. Give a flag for each action as info['action_mask'].")
+            if isinstance(self.observation_space, Dict) and "action_mask" in self.observation_space.spaces:
+                warn(MASK_IN_OBSERVATION)
         return "action_mask" in info
 
     def _can_use_mask_method(self) -> bool:
@@ -148,7 +161,9 @@ class HostEnv(TensorEnv):
         if mask is None and final:
             return np.ones(width, dtype=bool)
         if mask is None or len(row := flat_mask(mask)) != width:
-            raise EnvError(f"The action_mask must hold {width} flags on every step, but is {mask!r:.200}.")
+            parts = f" ({' + '.join(map(str, self._counts))}, for the action's parts)" * (len(self._counts) > 1)
+            given = "None" if mask is None else f"{len(row)}"
+            raise EnvError(f"The action_mask must hold {width} flags{parts} on every step, but holds {given}.")
         return row
 
 

@@ -82,7 +82,10 @@ def _about_folder(path: Path) -> str:
         what = "runs of several seeds" if inner[0].parent.name.startswith("seed-") else "saved folder(s)"
         return f"holds {len(inner)} {what}. Give one of them, such as {inner[0]}."
     if names & {CONFIG, METRICS_FILE}:
-        return "is the folder of a run that has saved nothing yet. Wait for it, or train with checkpoint_every."
+        return (
+            "is the folder of a run that has saved nothing yet. "
+            f"Call trainer.save on its subfolder {CHECKPOINT!r}, or train with checkpoint_every."
+        )
     if "config.json" in names and any(path.glob("checkpoint_p*")):
         return "is a Sample Factory experiment. Open it with hl.import_sample_factory."
     return f"has no {MANIFEST}, so hotloop did not save it. {_GIVE}"

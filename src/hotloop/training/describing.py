@@ -19,6 +19,7 @@ def opening_lines(engine: Engine, dataset: object) -> Iterator[str]:
     task, ranks = engine.task, engine.ranks.count
     envs = f"{engine.copies * ranks} x {task.env_id or 'your environment'}" + f" with {task.setup}" * bool(task.setup)
     where = describe_device(engine.mode.device) + f" in each of {ranks} ranks" * (ranks > 1)
+    envs += ", with action masks" * task.masked
     yield f"{type(engine.updater.algorithm).__name__} on {envs if engine.env else 'a dataset'}, using {where}"
     if not isinstance(dataset, OfflineDataset):
         return

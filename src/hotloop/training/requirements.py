@@ -12,7 +12,9 @@ from hotloop.training.shards import SavedShard
 
 
 def require_parts(env: EnvLike | None, algorithm: Algorithm, dataset: object) -> None:
-    if isinstance(algorithm, type) or not hasattr(algorithm, "build"):
+    if isinstance(algorithm, type):
+        raise SettingError(f"algorithm must be settings, not a class. Add parentheses: {algorithm.__name__}().")
+    if not hasattr(algorithm, "build"):
         raise SettingError(f"algorithm must be settings such as hl.DQN(), not {algorithm!r}.")
     if not isinstance(dataset, OfflineDataset | SavedShard | None):
         raise SettingError(f"dataset must be an OfflineDataset, not {dataset!r}. Read a file with hl.load_dataset.")
