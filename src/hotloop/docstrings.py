@@ -34,6 +34,8 @@ def field_docs(kind: type) -> dict[str, str]:
 
 def description(kind: type) -> str:
     """A class's docstring, without its list of arguments."""
+    if isinstance(own := vars(kind).get("__doc__"), _DocWithFields):
+        return own.text  # reading __doc__ would parse the source for a list that is not wanted here
     doc = inspect.cleandoc(kind.__doc__ or "").partition(_HEADING)[0]
     return "" if doc.startswith(f"{kind.__name__}(") else doc  # a dataclass without one is given its signature
 
