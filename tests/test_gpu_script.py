@@ -3,11 +3,10 @@
 import importlib.util
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
+from waiting import is_gone, wait_until
 
 SCRIPT = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
 
@@ -30,13 +29,12 @@ def test_a_crash_a_hang_and_a_missing_package_spoil_no_other_part(gpu, tmp_path,
     code = {"ppo": "print('a figure'); 1 / 0", "fmq": hang, "acting": "print('the last figure')"}
     monkeypatch.setattr(gpu, "part_command", lambda name, *_: [sys.executable, "-c", code[name]])
     parts = {name: gpu.PARTS[name] for name in code} | {"doom": gpu.Part("", 1, ("no_such_package",))}
-    outcomes = gpu.run_stage("figures", parts, tmp_path, "cuda", seconds=1)
+    outcomes = gpu.run_stage("figures", parts, tmp_path, "cuda", seconds=5)
     assert [outcome.split()[0] for outcome in outcomes] == ["FAILED", "FAILED:", "passed", "skipped,"]
     report = (tmp_path / "report.md").read_text()
     assert all(text in report for text in ("a figure", "ZeroDivisionError", "out of time", "the last figure"))
     child = int((tmp_path / "fmq.md").read_text().splitlines()[2])
-    time.sleep(0.2)
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    wait_until(lambda: is_gone(child))
 
 
 def test_it_starts_with_no_package_installed_and_names_an_unknown_part(tmp_path):

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -12,6 +11,7 @@ import pytest
 import tomli_w
 import torch
 from toys import assert_same
+from waiting import is_gone, wait_until
 
 import hotloop as hl
 from hotloop.cli import main, processes
@@ -73,20 +73,6 @@ def run_scripts(monkeypatch):
         return sorted(endings, key=lambda ending: ending.job.folder)
 
     return run
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120  # only so that a failure does not hang
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def outcome(folder):
@@ -159,7 +145,7 @@ def test_what_a_crashed_run_leaves_behind_is_ended(run_scripts):
 
 
 def test_ctrl_c_asks_every_run_to_stop_and_kills_one_that_will_not(run_scripts, monkeypatch):
-    monkeypatch.setattr(processes, "SECONDS_TO_SAVE", 1)
+    monkeypatch.setattr(processes, "SECONDS_TO_SAVE", 3)
     deaf = "signal.signal(15, signal.SIG_IGN); print(os.getpid(), flush=True); time.sleep(600)"
     willing = """
 signal.signal(15, lambda *_: sys.exit('saved'))

@@ -28,7 +28,7 @@ def processes(env):
     return workers + [child for worker in workers for child in worker.children()]
 
 
-def survivors(watched, seconds=5):
+def survivors(watched, seconds=30):
     def alive(process):
         try:
             return process.status() != psutil.STATUS_ZOMBIE

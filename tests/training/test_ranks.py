@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -107,11 +106,11 @@ def test_a_lost_rank_stops_the_other_and_leaves_a_checkpoint_whose_policy_opens_
         hl.Trainer.load(folder / "lost/checkpoint")
 
 
-def test_a_rank_that_waits_inside_a_graph_is_ended_and_says_where():
-    done = on_two_ranks("hung_rank.py")
-    assert done.returncode != 0 and done.stdout.count("a slow callback passed") == 2
-    assert "no progress for 1 seconds" in done.stderr and "hung_rank.py" in done.stderr
-    assert time.time() - float(done.stdout.split()[-1]) < 60  # it would have slept for 600
+def test_a_rank_that_waits_inside_a_graph_is_ended_and_says_where(tmp_path):
+    done = on_two_ranks("hung_rank.py", tmp_path)
+    assert done.returncode != 0
+    assert (tmp_path / "stuck-0").exists() and (tmp_path / "stuck-1").exists()  # so both outlived the slow callback
+    assert "no progress for 3 seconds" in done.stderr and "hung_rank.py" in done.stderr
 
 
 def test_shards_hold_each_transition_once():

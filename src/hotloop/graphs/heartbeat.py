@@ -62,6 +62,6 @@ def resting() -> Iterator[None]:
 
 def _end_process(message: str) -> None:
     with suppress(OSError, ValueError, AttributeError):  # whatever has become of stderr, the process must end
-        print(message, file=sys.stderr, flush=True)
+        print(f"{message}\n", end="", file=sys.stderr, flush=True)  # in one write, since every rank may say it
         faulthandler.dump_traceback()
     os._exit(1)  # any orderly exit would wait for the device

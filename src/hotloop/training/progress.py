@@ -18,7 +18,7 @@ _SPEEDS = {"steps_per_second": "{:,.0f} steps/s", "updates_per_second": "{:,.0f}
 
 def say(message: str) -> None:
     with suppress(OSError):  # a closed terminal or a full disk must not end the run
-        print(message, file=sys.stderr, flush=True)
+        print(f"{message}\n", end="", file=sys.stderr, flush=True)  # in one write, or two ranks' lines could join
 
 
 class ProgressBar:
