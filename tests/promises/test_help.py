@@ -40,7 +40,7 @@ def explained_in(thing):
     return set(re.findall(r"^ {4}\*{0,2}(\w+): \S+ \S", section[1], re.M)) if section else set()
 
 
-@pytest.mark.parametrize("thing", public_callables())
+@pytest.mark.parametrize("thing", list(public_callables()))
 def test_a_public_name_explains_itself_and_exactly_its_arguments(thing):
     assert inspect.getdoc(thing)
     assert explained_in(thing) == arguments_of(thing)

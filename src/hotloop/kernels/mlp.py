@@ -35,7 +35,12 @@ FUNCTIONS: dict[Activation, tuple[Callable[[Tensor], Tensor], ...]] = {
     Activation.SILU: (functional.silu,),
     Activation.GELU: (gelu,),
 }
-ACTIVATION_BY_ID = {id(function): kind for kind, functions in FUNCTIONS.items() for function in functions}
+_ACTIVATION_BY_ID = {id(function): kind for kind, functions in FUNCTIONS.items() for function in functions}
+
+
+def known_activation(function: Callable[[Tensor], Tensor]) -> Activation | None:
+    """None under `torch.compile`, which runs the network on plain torch, and in torch 2.11 cannot trace `id`."""
+    return None if torch.compiler.is_dynamo_compiling() else _ACTIVATION_BY_ID.get(id(function))
 
 
 class Architecture(NamedTuple):

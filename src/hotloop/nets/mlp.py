@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hotloop.errors import SettingError
 from hotloop.kernels.fused import mlp
-from hotloop.kernels.mlp import ACTIVATION_BY_ID, Architecture, Norm, parameter_shapes
+from hotloop.kernels.mlp import Architecture, Norm, known_activation, parameter_shapes
 from hotloop.nets.precision import Network, reduced_precision
 from hotloop.nets.sizes import require_room_for_layers
 
@@ -78,7 +78,7 @@ class MLP(Layers):
     @property
     def architecture(self) -> Architecture:
         norm = Norm.BEFORE_ACTIVATION if self.layer_norm else Norm.NONE
-        return Architecture(tuple(self.widths), ACTIVATION_BY_ID.get(id(self.activation)), norm)
+        return Architecture(tuple(self.widths), known_activation(self.activation), norm)
 
     def extra_repr(self) -> str:
         return f"widths={self.widths}, layer_norm={self.layer_norm}"
@@ -128,7 +128,7 @@ class EnsembleMLP(Layers):
     @property
     def architecture(self) -> Architecture:
         place = Norm.BEFORE_ACTIVATION if self.norm_first else Norm.AFTER_ACTIVATION
-        activation = ACTIVATION_BY_ID.get(id(self.activation))
+        activation = known_activation(self.activation)
         return Architecture(tuple(self.widths), activation, place if self.layer_norm else Norm.NONE, self.members)
 
     def extra_repr(self) -> str:
