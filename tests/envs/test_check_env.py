@@ -96,3 +96,25 @@ def test_an_attribute_named_device_need_not_be_torchs():
         device = "left arm"
 
     assert hl.check_env(Robot()) == []
+
+
+def test_arguments_and_wrappers_are_part_of_what_is_checked():
+    def spoiled(env):
+        return gym.wrappers.TransformReward(env, lambda reward: np.nan)
+
+    assert hl.check_env("Pendulum-v1", env_kwargs={"g": 3.7}, wrappers=["TimeLimit(max_episode_steps=5)"]) == []
+    with pytest.raises(EnvError, match=r"faults:\n.*nan"):
+        hl.check_env("Pendulum-v1", env_kwargs={"g": float("nan")})
+    with pytest.raises(EnvError, match=r"faults:\n.*reward was NaN"):
+        hl.check_env("Pendulum-v1", wrappers=[spoiled])
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "hotloop/Pendulum-v1"])
+def test_an_argument_that_the_environment_lacks_is_named(env):
+    with pytest.raises(EnvError, match="gravitty"):
+        hl.check_env(env, env_kwargs={"gravitty": 3.7})
+
+
+def test_an_environment_that_is_built_already_takes_no_arguments():
+    with pytest.raises(hl.errors.SettingError, match="built already"):
+        hl.check_env(Counter(), env_kwargs={"length": 3})

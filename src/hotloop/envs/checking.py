@@ -17,8 +17,10 @@ from hotloop.envs.host import MASK_IN_OBSERVATION
 from hotloop.envs.ids import imported
 from hotloop.envs.make import EnvLike, can_rebuild, is_device_task, is_game, is_single
 from hotloop.envs.results import OLD_RESET, OLD_STEP, as_info, is_start, one_for_each, put
+from hotloop.envs.setups import EnvKwargs, Setup, Wrappers
 from hotloop.envs.sharing import borrowed
 from hotloop.envs.singles import silence_checker
+from hotloop.envs.variants import Variant, with_setup
 from hotloop.envs.wrappers import RunningStatistics
 from hotloop.errors import EnvError, HotloopError, HotloopWarning, warn
 from hotloop.settings import require_count
@@ -31,7 +33,15 @@ from hotloop.trees import Tree, tree_items, tree_leaves, tree_map
 _REPEATED_STEPS = 20
 
 
-def check_env(env: EnvLike, episodes: int = 3, *, seed: int = 0, max_steps: int = 2000) -> list[str]:
+def check_env(
+    env: EnvLike,
+    episodes: int = 3,
+    *,
+    seed: int = 0,
+    max_steps: int = 2000,
+    env_kwargs: EnvKwargs | None = None,
+    wrappers: Wrappers = (),
+) -> list[str]:
     """Play a few episodes of random legal actions, and report everything that is wrong with an environment.
 
     If there is any fault, this raises one `EnvError` that lists them all. Otherwise it warns of what is only
@@ -43,12 +53,16 @@ def check_env(env: EnvLike, episodes: int = 3, *, seed: int = 0, max_steps: int 
         episodes: How many episodes to play. The start of the first is then played again, to see whether it repeats.
         seed: Episode i is reset with `seed + i`, which also seeds its actions.
         max_steps: The most steps that are played of each episode.
+        env_kwargs: Keyword arguments with which an id or a function makes the environment.
+        wrappers: What to wrap it in, from the inside out, as for a trainer. What the outermost gives is checked.
 
     Returns:
         The text of each suspicion. The list is empty for a sound environment.
     """
     require_count(1, episodes=episodes, max_steps=max_steps)
     require_count(0, seed=seed)
+    if setup := Setup.of(env_kwargs, wrappers):
+        env = with_setup(env, setup)
     findings = _Findings()
     with warnings.catch_warnings(record=True) as caught, findings.noting("playing"), torch.no_grad():
         warnings.simplefilter("always", HotloopWarning)
@@ -84,6 +98,8 @@ class _Findings:
 
 
 def _leniently(env: Any, findings: _Findings) -> Any:
+    if isinstance(env, Variant):
+        return env if env.is_batched else lambda: _leniently_if_single(env.single(), findings)
     env = imported(env)
     if isinstance(env, str) and not is_device_task(env) and not env.startswith("hotloop/") and not is_game(env):
         return lambda: _Lenient(gym.make(env), findings)
