@@ -77,7 +77,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=OBSERVATIONS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--updates", type=int, default=40_000)
+    parser.add_argument("--updates", type=int, default=30_000)
     parser.add_argument("--episodes", type=int, default=50)
     parser.add_argument("--episode-seed", type=int, default=EVALUATION_SEED)
     parser.add_argument("--changes", type=ast.literal_eval, default={}, help="such as \"{'resnet': (32, 64)}\"")

@@ -283,3 +283,28 @@ def test_what_is_left_as_the_preset_has_it_takes_the_saved_value(demos):
     source = trainer(None, small(chunk=8, execute=2, history=1), dataset=demos).policy
     s = trainer("Pendulum-v1", hl.FMQ.imitation(critics=2, trust_radius=0.01), start_from=source).agent.settings
     assert (s.chunk, s.execute, s.history, s.hidden, s.critics, s.trials) == (8, 2, 1, (16,), 2, True)
+
+
+def test_the_played_network_starts_as_its_teacher_and_is_drawn_towards_it(demos):
+    def networks_after_one_update(pull):
+        run = trainer(None, small(teacher_pull=pull, lr=0.01, lr_decay=False), dataset=demos)
+        flow = run.agent.actor.flow
+        assert_same(flow.net.state_dict(), flow.teacher.state_dict())
+        with torch.no_grad():
+            for weights in flow.net.parameters():
+                weights.add_(0.5)
+        run.pretrain(1)
+        return (nn.utils.parameters_to_vector(net.parameters()).detach() for net in (flow.net, flow.teacher))
+
+    hardly_drawn, teacher = networks_after_one_update(1e-9)
+    for pull, share in ((25, 0.25), (1000, 1.0)):  # it never passes the teacher
+        drawn, same_teacher = networks_after_one_update(pull)
+        torch.testing.assert_close(drawn, hardly_drawn + share * (teacher - hardly_drawn))
+        assert torch.equal(same_teacher, teacher)
+
+
+def test_only_a_network_with_a_teacher_can_be_drawn_towards_it(demos):
+    assert trainer(None, small(), dataset=demos).agent.settings.teacher_pull == 0.7
+    assert trainer(None, small(network="mlp"), dataset=demos).agent.settings.teacher_pull == 0
+    with pytest.raises(SettingError, match="teacher_pull needs a second network"):
+        hl.FMQ(teacher_pull=1.0)

@@ -110,6 +110,10 @@ def test_a_saved_dataset_opens_whole(folder):
     assert [len(dataset), *dataset.episode_returns] == approx([expected["transitions"], expected["return"]])
 
 
+def test_a_run_that_was_saved_without_a_teacher_pull_goes_on_without_one():
+    assert load(HERE / "saved/format-2", "fmq-imitation").agent.settings.teacher_pull == 0
+
+
 @SINCE_FORMAT_2
 def test_a_trial_goes_on_with_its_scores_and_its_environments_setup(folder):
     trainer = load(folder, "fmq-trials")

@@ -4,7 +4,8 @@ With D that prediction, the jump from time r to t has the average velocity (D - 
 gives the action itself, and the network never has to reproduce its noise.
 
 There are two such networks. The teacher learns the flow, and the other learns the jumps from it, as in FQL (Park et
-al., 2025). One network for both would cost less, but its jumps then spoil the flow that they learn from.
+al., 2025). One network for both would cost less, but its jumps then spoil the flow that they learn from. The two
+have the same form, so an agent can also draw the second's weights towards the teacher's.
 
 A network sees noise that is `NOISE` times the actions' range. That is the same flow with time reparametrised, so
 that more of it is spent near the data. Callers use unit noise and the usual time, so any search works on this flow.

@@ -31,6 +31,8 @@ class Actor(Module):
         self.flow: FlowMapActor | Denoiser
         if s.network == "residual" or s.actor is not None:
             self.flow = Denoiser(features, s.chunk, size, s.hidden, s.actor_head, s.actor)
+            if s.teacher_pull:  # a blend of two unrelated networks would be like neither
+                self.flow.net.load_state_dict(self.flow.teacher.state_dict())
         else:
             self.flow = FlowMapActor(
                 features, s.chunk * size, hidden=s.hidden, time_features=s.time_features, head=s.actor_head

@@ -184,12 +184,14 @@ class FMQAgent(Agent):
             yield self.warn_of_jitter
 
     def offline_update(self) -> Metrics:
-        s, controller = self.settings, self.controller
+        s, controller, flow = self.settings, self.controller, self.actor.flow
         batch = self._perceived(self.replay.draw_offline(s.batch_size), self.encoder)
         diagonal, distillation = self.imitation_losses(self.actor.encoder(batch.obs), batch, self.progress)
         teaches_critics = s.critics and self.has_rewards
         critic_loss, metrics = self._critic_terms(batch) if teaches_critics else (0.0, {})
         grad_norm = self.optimizer.minimize(diagonal + distillation + critic_loss)
+        if s.teacher_pull and isinstance(flow, Denoiser):
+            polyak_update(flow.net, flow.teacher, (s.teacher_pull * self.optimizer.lr).clamp(max=1))
         self._update_played_networks()
         if s.critics:
             polyak_update(self.target, controller.critics, s.target_tau)

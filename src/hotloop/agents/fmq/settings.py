@@ -36,8 +36,10 @@ from hotloop.settings import (
 )
 from hotloop.spaces.images import SMALLEST_IMAGE
 
-VECTOR_DEFAULTS: dict[str, Any] = {"lr": 1e-3, "batch_size": 128}
-IMAGE_DEFAULTS: dict[str, Any] = {"lr": 3e-4, "batch_size": 64}
+VECTOR_DEFAULTS: dict[str, Any] = {"lr": 1e-3, "batch_size": 128, "teacher_pull": 0.0}
+IMAGE_DEFAULTS: dict[str, Any] = {"lr": 3e-4, "batch_size": 64, "teacher_pull": 0.0}
+RESIDUAL_VECTOR_DEFAULTS: dict[str, Any] = VECTOR_DEFAULTS | {"lr": 2e-3, "teacher_pull": 0.7}
+RESIDUAL_IMAGE_DEFAULTS: dict[str, Any] = IMAGE_DEFAULTS | {"lr": 1e-3}
 PUBLISHED: dict[str, Any] = {
     **{"lr": 3e-4, "lr_decay": False, "batch_size": 256, "hidden": (512,) * 4, "time_features": 64, "chunk": 5},
     **{"target_candidates": 32, "trust_radius": 1.0, "anchor_tau": 0.0, "target_tau": 0.005, "reward_scale": 1.0},
@@ -96,6 +98,10 @@ class FMQ(Settings):
     teacher: batches.Teacher = "eulerian"
     """The self-distillation rule by which the MLP learns its jumps. Other actors follow Euler steps of a second
     network."""
+    teacher_pull: NonNegative | None = None
+    """How strongly pretraining draws the weights of a residual network, or of your own actor, towards those of that
+    second network. Like weight decay, it is multiplied by the learning rate. By default 0.7 for the residual network
+    without images, and otherwise 0."""
     critics: WholeNumber | None = None
     """The number of critics. By default 2, or 0 if the dataset has no rewards. 0 is plain imitation."""
     target_tau: Fraction = 0.01
@@ -170,7 +176,7 @@ class FMQ(Settings):
     """A function from the numbers of inputs and outputs to a module, which replaces each critic's MLP. Its input is the
     features joined to the chunk."""
 
-    settings_of_older_files: ClassVar = {"trials": False, "share_encoder": False}
+    settings_of_older_files: ClassVar = {"trials": False, "share_encoder": False, "teacher_pull": 0.0}
     learning_only: ClassVar = ("lr", "encoder_lr")
     presets: ClassVar = ("imitation", "published")
     optional_parts: ClassVar = ("critics", "trials")
@@ -182,6 +188,11 @@ class FMQ(Settings):
         for is_wrong, problem in (
             (self.played_steps > self.chunk, f"execute={self.execute} is more than chunk={self.chunk}. Lower it."),
             (self.network == "residual" and not self.hidden, "A residual network needs at least one hidden width."),
+            (
+                self.teacher_pull and self.network == "mlp" and self.actor is None,
+                "teacher_pull needs a second network, and the MLP teaches itself. Leave it out, or give "
+                'network="residual".',
+            ),
             (self.actor and self.actor_head, "actor and actor_head each replace the actor's network. Give only one."),
             (self.backbone and self.encoder, "backbone and encoder each replace the encoder. Give only one."),
             (
@@ -277,9 +288,9 @@ class FMQ(Settings):
 
     def _by_input(self, spec: Spec) -> dict[str, Any]:
         images = has_image(spec.observation_space)
-        defaults = IMAGE_DEFAULTS if images else VECTOR_DEFAULTS
-        is_built_in_residual = self.network == "residual" and self.actor is None
-        return defaults | {"lr": 1e-3 if images else 2e-3} if is_built_in_residual else defaults
+        if self.network == "residual" and self.actor is None:
+            return RESIDUAL_IMAGE_DEFAULTS if images else RESIDUAL_VECTOR_DEFAULTS
+        return IMAGE_DEFAULTS if images else VECTOR_DEFAULTS
 
 
 def _a_tenth_of(rate: Rate) -> Rate:
