@@ -68,6 +68,15 @@ def test_another_optimiser_trains_added_networks_too(name):
 
 
 @every_agent
+def test_an_optimiser_of_torchs_is_refused_with_the_remedy(name):
+    def make_optimizer(self, parameters=None):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    with pytest.raises(SettingError, match=r"not torch\.optim\.sgd\.SGD\. Return hl\.Adam"):
+        trainer(*subclassed(name, make_optimizer=make_optimizer))
+
+
+@every_agent
 def test_the_schedule_starts_from_the_rate_of_your_own_optimiser(name):
     def make_optimizer(self, parameters=None):
         return hl.Adam(parameters or self.parameters(), 1e-6)

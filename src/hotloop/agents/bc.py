@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from hotloop.agents.common import anneal_lr, default_frame_stack
+from hotloop.agents.common import anneal_lr, checked_optimizer, default_frame_stack
 from hotloop.contract import (
     Abilities,
     Agent,
@@ -192,7 +192,7 @@ class BCAgent(Agent):
         self.controller = self.settings.controller(spec)
         self.add_networks(spec)
         self.to(run.device)
-        self.optimizer = self.make_optimizer()
+        self.optimizer = checked_optimizer(self.make_optimizer())
         self.dataset = Store.from_dataset(run.dataset, run.device)
         self.rng = Rng(derive_seed(run.seed, "rows"), run.device)
         self.sampler = Uniform(self.dataset, self.rng.generator)

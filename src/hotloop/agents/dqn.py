@@ -13,7 +13,7 @@ from gymnasium.spaces import Discrete
 from torch import Tensor
 
 from hotloop.agents.advice import require_actions
-from hotloop.agents.common import anneal_lr, default_frame_stack
+from hotloop.agents.common import anneal_lr, checked_optimizer, default_frame_stack
 from hotloop.agents.normalization import NormalizerUpdater, pooled_keys
 from hotloop.agents.off_policy import off_policy_defaults, transition_replay
 from hotloop.contract import (
@@ -332,7 +332,7 @@ class DQNAgent(Agent):
         self.add_networks(spec)
         self.to(run.device)
         self.target = self.controller.network.make_target()
-        self.optimizer = self.make_optimizer()
+        self.optimizer = checked_optimizer(self.make_optimizer())
         self.replay = transition_replay(self.settings, spec, _with_clipped_rewards(run, self.settings.reward_clip))
         normalizer = self.controller.network.normalizer
         self.normalizer_updater = NormalizerUpdater(normalizer, self.replay.online, self.replay.dataset)

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from hotloop.agents.advice import require_actions, ways_with_a_dataset
-from hotloop.agents.common import anneal_lr
+from hotloop.agents.common import anneal_lr, checked_optimizer
 from hotloop.agents.off_policy import off_policy_defaults
 from hotloop.contract import (
     Abilities,
@@ -293,7 +293,7 @@ class MPCAgent(Agent):
         self.device, self.rows_per_update, self.controller = run.device, s.ensemble * s.batch_size, s.controller(spec)
         self.add_networks(spec)
         self.to(run.device)
-        self.optimizer = self.make_optimizer()
+        self.optimizer = checked_optimizer(self.make_optimizer())
         self.replay = ChunkReplay(s.capacity, spec, run, gamma=1.0)
 
     def make_optimizer(self) -> Optimizer:

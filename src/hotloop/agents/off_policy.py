@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hotloop.agents.advice import ways_with_a_dataset
+from hotloop.agents.common import checked_optimizer
 from hotloop.contract import Agent, Run, Spec
 from hotloop.errors import DatasetError, SettingError, warn
 from hotloop.optim import Adam, Optimizer, frozen_copy
@@ -91,8 +92,12 @@ class SoftActorCritic(Agent):
         controller = self.controller
         self.target_encoder, self.target_critics = frozen_copy(controller.encoder), frozen_copy(controller.critics)
         of_actor = set(self.actor_parameters())
-        self.actor_optimizer = self.make_optimizer((name, p) for name, p in self.named_parameters() if p in of_actor)
-        self.critic_optimizer = self.make_optimizer((n, p) for n, p in self.named_parameters() if p not in of_actor)
+        self.actor_optimizer = checked_optimizer(
+            self.make_optimizer((name, p) for name, p in self.named_parameters() if p in of_actor)
+        )
+        self.critic_optimizer = checked_optimizer(
+            self.make_optimizer((name, p) for name, p in self.named_parameters() if p not in of_actor)
+        )
         self.replay = transition_replay(self.settings, spec, run)
         self.rng = Rng(derive_seed(run.seed, "noise"), run.device)
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from hotloop.agents.common import anneal_lr
+from hotloop.agents.common import anneal_lr, checked_optimizer
 from hotloop.agents.fmq import advice
 from hotloop.agents.fmq.controller import FMQController
 from hotloop.agents.fmq.replay import FMQReplay
@@ -94,7 +94,7 @@ class FMQAgent(Agent):
         self._choose_networks_that_learn(run)
         self.add_networks(spec)
         self.to(run.device)
-        self.optimizer = self.make_optimizer()
+        self.optimizer = checked_optimizer(self.make_optimizer())
         owner_of = self._owner_of_each_parameter()
         self._owners = [{owner_of.get(x, "rest") for x in group.members} for group in self.optimizer.groups]
         self.replay = self._make_replay(spec, run)

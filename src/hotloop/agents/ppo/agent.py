@@ -7,6 +7,7 @@ import torch
 from gymnasium.spaces import Dict
 from torch import Tensor
 
+from hotloop.agents.common import checked_optimizer
 from hotloop.agents.ppo.controller import Acted, PPOController
 from hotloop.agents.ppo.kl_rules import KLRules
 from hotloop.contract import Agent, Clock, Metrics, Run, Spec, Step, Work, checked_result, settings_for_run
@@ -94,7 +95,7 @@ class PPOAgent(Agent):
         self.controller = s.controller(spec)
         self.add_networks(spec)
         self.to(run.device)
-        self.optimizer = self.make_optimizer()
+        self.optimizer = checked_optimizer(self.make_optimizer())
         self.clip = Scheduled("clip", s.clip, run.device)
         self.entropy_bonus = Scheduled("entropy_bonus", s.entropy_bonus, run.device)
         self.kl_rules = KLRules(s, self.controller.distribution, run) if s.adaptive_kl or s.target_kl else None
