@@ -99,9 +99,9 @@ class FMQ(Settings):
     """The self-distillation rule by which the MLP learns its jumps. Other actors follow Euler steps of a second
     network."""
     teacher_pull: NonNegative | None = None
-    """How strongly pretraining draws the weights of a residual network, or of your own actor, towards those of that
-    second network. Like weight decay, it is multiplied by the learning rate. By default 0.7 for the residual network
-    without images, and otherwise 0."""
+    """A residual network, or your own actor, learns from a teacher network of the same form. Each update of pretraining
+    moves its weights towards the teacher's, by this number times the learning rate. By default 0.7 for the residual
+    network without images, and otherwise 0."""
     critics: WholeNumber | None = None
     """The number of critics. By default 2, or 0 if the dataset has no rewards. 0 is plain imitation."""
     target_tau: Fraction = 0.01
